@@ -4,12 +4,15 @@ import contextlib
 import hashlib
 import json
 import shutil
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -20,13 +23,15 @@ from ..core.files import atomic_folder, remove_partials
 from ..core.messages import say
 from ..core.run_folder import FORMAT
 from .bar_features import FEATURES, MEMORY_BARS, WARM_UP_BARS, bar_features
+from .bar_spool import BarSpool
 from .bars import Bars, merge, unsorted_bars
 from .order import mix
 from .shard_catalog import Shard
 
 #: Consecutive shards are joined until they have this many rows, so that daily bars get years of history.
 BLOCK_ROWS = 4_000_000
-_FEATURE_ROWS_AT_ONCE = 1 << 16
+# Bounds the temporaries, and keeps them in the processor's cache.
+_ROWS_AT_ONCE = 1 << 17
 _ARRAYS = {
     **{"features": "<f2", "log_close": "<f8", "volatility": "<f4", "last_move": "<f4"},
     **{"breaks": "<i4", "time": "<i8", "ticker": "<i4", "anchors": "<i4"},
@@ -102,57 +107,60 @@ def _check_still_wanted() -> None:
         raise _CancelledError
 
 
-def _read(shards: Sequence[Shard], block: Block) -> tuple[Bars, int]:
-    """The shards' bars in the block's time, and how many rows were dropped as unusable or as duplicates."""
-    parts, rows = [], 0
+def _spool(shards: Sequence[Shard], block: Block, file: IO[bytes]) -> tuple[BarSpool, int]:
+    """The shards' bars in the block's time, and how many rows were unusable."""
+    spool, unusable = BarSpool(file), 0
     for shard in shards:
         for table in shard.tables(tickers=block.settings.tickers):
             _check_still_wanted()
             part = unsorted_bars(table)
-            rows += len(table) - len(part)
-            parts.append(part.take((part.time >= block.settings.earliest) & (part.time < block.end)))
-            rows += len(parts[-1])
+            unusable += len(table) - len(part)
+            in_time = (part.time >= block.settings.earliest) & (part.time < block.end)
+            spool.add(part if in_time.all() else part.take(in_time))
     pa.default_memory_pool().release_unused()
-    bars = merge(parts)
-    return bars, rows - len(bars)
+    return spool, unusable
+
+
+def _sorted_parts(history: BarSpool, own: BarSpool, names: list[str], block: Block) -> Iterator[tuple[Bars, int]]:
+    """A few whole tickers at a time, with the history that they need, and how many duplicates they had."""
+    needed = max(block.settings.horizons) + block.settings.lookback + MEMORY_BARS
+    bounds = np.concatenate([[0], np.cumsum(history.counts(names) + own.counts(names))])
+    cuts = np.unique(np.searchsorted(bounds, [*range(0, bounds[-1], _ROWS_AT_ONCE), bounds[-1]]))
+    for low, high in pairwise(cuts):
+        _check_still_wanted()
+        parts = own.read(names[low], names[high - 1])
+        rows, bars = sum(map(len, parts)), merge(parts)
+        duplicates = rows - len(bars)
+        if history.rows:
+            earlier = merge(history.read(names[low], names[high - 1]))
+            bars = merge([earlier.take(earlier.bars_after() < needed), bars])
+        numbers = low + np.searchsorted(names[low:high], bars.names)
+        yield Bars(names, numbers[bars.ticker], bars.time, bars.values), duplicates
 
 
 def _build(block: Block, folder: Path) -> None:
-    settings, reach = block.settings, max(block.settings.horizons)
-    tails = []
-    if block.history:
-        history, _ = _read(block.history, block)
-        tails = [history.take(history.bars_after() < reach + settings.lookback + MEMORY_BARS)]
-        del history
-    bars, dropped = _read(block.shards, block)
-    own_from = min(shard.first for shard in block.shards)
-    if tails:
-        bars = merge([*tails, bars])
-    names, bounds = bars.names, bars.bounds()
-
-    counts = {"splits": 0, "masked": 0, "windows": 0}
-    breaks = 0
+    settings, own_from = block.settings, min(shard.first for shard in block.shards)
+    counts: Counter[str] = Counter()
+    rows = breaks = 0
     with contextlib.ExitStack() as stack:
+        history, _ = _spool(block.history, block, stack.enter_context(tempfile.TemporaryFile(dir=folder)))
+        own, dropped = _spool(block.shards, block, stack.enter_context(tempfile.TemporaryFile(dir=folder)))
+        names = sorted(history.names | own.names)
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        # A few whole tickers at a time, which bounds the temporaries and keeps them in the processor's cache.
-        cuts = np.unique(bounds[np.searchsorted(bounds, [*range(0, len(bars), _FEATURE_ROWS_AT_ONCE), len(bars)])])
-        for low, high in pairwise(cuts):
-            _check_still_wanted()
-            part = bars.take(slice(low, high))
+        for part, duplicates in _sorted_parts(history, own, names, block):
             made, before = bar_features(part, settings.bar_ms, settings.max_move), part.bars_before()
-            anchors = low + _anchors(part, before, own_from, block)
+            anchors = rows + _anchors(part, before, own_from, block)
             # Two bars have the same count exactly when no masked bar or change of ticker lies between them.
             part_breaks = breaks + np.cumsum(made.masked | (before == 0))
-            breaks = int(part_breaks[-1])
+            rows, breaks, dropped = rows + len(part), int(part_breaks[-1]), dropped + duplicates
             arrays = vars(made) | {"breaks": part_breaks, "time": part.time, "ticker": part.ticker, "anchors": anchors}
             for name, file in files.items():
                 file.write(arrays[name].astype(_ARRAYS[name], copy=False).tobytes())
-            counts["splits"] += made.splits
-            counts["masked"] += int(made.masked.sum())
-            counts["windows"] += len(anchors)
+            counts.update(splits=made.splits, masked=int(made.masked.sum()), windows=len(anchors))
+            counts.update(tickers=int((before == 0).sum()))
     (folder / "meta.json").write_text(json.dumps({"names": names}))
     say(
-        f"{block.name}: {counts['windows']:,} windows of {np.count_nonzero(np.diff(bounds)):,} tickers. "
+        f"{block.name}: {counts['windows']:,} windows of {counts['tickers']:,} tickers. "
         f"Masked {counts['splits']:,} likely splits and {counts['masked'] - counts['splits']:,} bad prints; "
         f"dropped {dropped:,} duplicate or bad rows."
     )

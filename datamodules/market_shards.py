@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
@@ -97,17 +98,20 @@ class MarketShards(LightningDataModule):
         self.shards = read_catalog(str(path))
         self.spans = self._spans(**{name: _moment(name, value) for name, value in dates.items()})
         bar_ms, chosen = bar_size_of(self.shards), tuple(sorted(tickers)) if tickers else None
-        self._settings = lookback, tuple(horizons), bar_ms, max_move, chosen
+        self._settings = WindowSettings(lookback, tuple(horizons), stride, bar_ms, max_move, chosen, earliest=0)
         self._train: TrainLoader | None = None
         self._training_windows: MixedWindows | None = None
 
     @property
     def model_settings(self) -> dict[str, Any]:
         """The model's arguments that the data decides: ``Conformer(**datamodule.model_settings)``."""
-        lookback, horizons, bar_ms, max_move, _ = self._settings
-        return {"features": len(FEATURES), "lookback": lookback, "horizons": list(horizons)} | {
-            "bar_seconds": bar_ms / 1000,
-            "max_move": max_move,
+        settings = self._settings
+        return {
+            "features": len(FEATURES),
+            "lookback": settings.lookback,
+            "horizons": list(settings.horizons),
+            "bar_seconds": settings.bar_ms / 1000,
+            "max_move": settings.max_move,
         }
 
     @property
@@ -147,9 +151,8 @@ class MarketShards(LightningDataModule):
         return BlockCache(folder, 2 * self.hparams["mix_shards"] + _FIT_VAL_BLOCKS + 1)
 
     def _blocks(self, split: str) -> list[Block]:
-        lookback, horizons, bar_ms, max_move, tickers = self._settings
-        stride = self.hparams["stride"] if split == "train" else 1
-        settings = WindowSettings(lookback, horizons, stride, bar_ms, max_move, tickers, self.spans["train"][0])
+        stride = self._settings.stride if split == "train" else 1
+        settings = replace(self._settings, stride=stride, earliest=self.spans["train"][0])
         start, end = self.spans[split]
         blocks = plan_blocks(self.shards, start, end, settings, self._rows) if start < end else []
         require(
@@ -161,7 +164,7 @@ class MarketShards(LightningDataModule):
 
     def _rows(self, shard: Shard, start: int, end: int) -> float:
         """About how many of a shard's bars are of the chosen tickers and lie in this time."""
-        tickers = self._settings[-1]
+        tickers = self._settings.tickers
         rows = sum(self._ticker_counts(shard).get(ticker, 0) for ticker in tickers) if tickers else shard.rows
         return rows * (min(end, shard.last + 1) - max(start, shard.first)) / (shard.last + 1 - shard.first)
 
@@ -186,12 +189,12 @@ class MarketShards(LightningDataModule):
         return counts
 
     def setup(self, stage: str) -> None:
-        for ticker in self._settings[-1] or ():
+        for ticker in self._settings.tickers or ():
             found = any(ticker in self._ticker_counts(shard) for shard in self.shards)
             require(found, f"--data.tickers names {ticker}, which no shard in {self.hparams['path']} has.")
         if self.trainer is None or self.trainer.is_global_zero:
             spans = ", ".join(f"{split} from {time_text(start)}" for split, (start, _) in self.spans.items())
-            say(f"{bar_size_text(self._settings[2])} bars: {spans} to {time_text(self.spans['test'][1])} UTC.")
+            say(f"{bar_size_text(self._settings.bar_ms)} bars: {spans} to {time_text(self.spans['test'][1])} UTC.")
 
     def train_dataloader(self) -> TrainLoader:
         blocks = self._blocks("train")
