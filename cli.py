@@ -23,6 +23,7 @@ LIGHTNING_VERBS = {
     "test": "measure a run on the whole test split",
     "predict": "write a run's predictions as Parquet",
 }
+TRAINED = "a run folder, a checkpoint file, an export, or hf://OWNER/REPO[/RUN]"
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,35 +44,64 @@ def build_parser() -> Parser:
     kinds = verb("prepare", "turn your files into training data").add_subparsers(dest="kind", required=True)
     text = verb("text", "tokenize .txt, .md, .jsonl(.gz) and Parquet files", kinds)
     text.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs, or URLs such as hf://...")
-    text.add_argument("--out", required=True, metavar="DIR", help="the folder to make")
     text.add_argument("--tokenizer", help="char, bpe (the default), a tokenizer file or a Hub name")
     text.add_argument("--vocab_size", type=int, help="the most tokens that bpe may have (default 4096)")
-    text.add_argument("--val_fraction", type=float, help="share held out for validation (default 0.1)")
-    text.add_argument("--test_fraction", type=float, help="share held out for testing (default 0)")
     text.add_argument("--max_documents", type=int, help="stop after this many files, JSON lines or Parquet rows")
     text.add_argument("--encoding", help="of text and JSON Lines files (default utf-8)")
     text.add_argument("--text_field", help="the JSON field or Parquet column with the text (default text)")
 
     market = verb("market", "turn CSV, TSV, Parquet, .gz and .zip files of price bars into monthly shards", kinds)
     market.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
-    market.add_argument("--out", required=True, metavar="DIR", help="the folder to make")
+
+    graphs = verb("graphs", "make chain graphs of Python source, of text with triples, or of .pt files", kinds)
+    graphs.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
+    graphs.add_argument("--triples", metavar="FILE", help="for text: a CSV or JSONL file of head, relation and tail")
+    graphs.add_argument("--tokenizer", help="bpe (the default; CodeBERT's for .pt files), a file or a Hub name")
+    graphs.add_argument("--vocab_size", type=int, help="the most tokens that bpe may have (default 8192)")
+    graphs.add_argument("--relations", metavar="A,B", help="the relations that there may be; any other is an error")
+    graphs.add_argument("--encoding", help="of text and triples (default utf-8)")
+
+    midi = verb("midi", "tokenize MIDI files, or the JSB Chorales' JSON", kinds)
+    midi.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
+
+    for kind in (text, market, graphs, midi):
+        kind.add_argument("--out", required=True, metavar="DIR", help="the folder to make")
+    for kind in (text, graphs, midi):
+        kind.add_argument("--val_fraction", type=float, help="share held out for validation (default 0.1)")
+        kind.add_argument("--test_fraction", type=float, help="share held out for testing (default 0)")
 
     for name, summary in LIGHTNING_VERBS.items():
         verb(name, summary)
 
-    generate = verb("generate", "continue a prompt with a trained language model")
-    generate.add_argument("run", metavar="RUN", help="a run folder or a checkpoint file")
+    generate = verb("generate", "continue a prompt, or write music, with a trained model")
+    generate.add_argument("run", metavar="RUN", help=TRAINED)
     generate.add_argument("--prompt", help="the text to continue")
-    generate.add_argument("--max_new_tokens", type=int, help="default 500")
+    generate.add_argument("--max_new_tokens", type=int, help="default 500, and 1024 for music")
     generate.add_argument("--temperature", type=float, help="0 takes the likeliest token (default 1)")
     generate.add_argument("--top_k", type=int, help="draw among this many likeliest tokens")
     generate.add_argument("--top_p", type=float, help="draw among the likeliest tokens that add up to this")
     generate.add_argument("--seed", type=int, help="the same seed gives the same text")
     generate.add_argument("--tokenizer", help="for a model whose token files came with none")
-    generate.add_argument("--out", metavar="FILE", help="also write the text to this new file")
+    generate.add_argument("--out", metavar="FILE", help="also write the text to this new file; for music, FILE.mid")
+    generate.add_argument("--primer", metavar="FILE.mid", help="the music to continue")
+    generate.add_argument(
+        "--plot", nargs="?", const=True, metavar="FILE.png", help="draw the music, by default beside it"
+    )
+    for name in ("cycles", "latent_steps", "supervision_steps"):
+        generate.add_argument(f"--{name}", type=int, help="TRNTR's depth; by default the one it was trained at")
+
+    complete = verb("complete", "list the likeliest tails of a head and a relation with a trained GraphMERT")
+    complete.add_argument("run", metavar="RUN", help=TRAINED)
+    complete.add_argument("--text", help="a text with the head in it")
+    complete.add_argument("--head")
+    complete.add_argument("--relation")
+    complete.add_argument("--queries", metavar="FILE", help="instead: a CSV or JSONL file of text, head and relation")
+    complete.add_argument("--top_k", type=int, help="tails for each query (default 10)")
+    complete.add_argument("--out", metavar="FILE.csv", help="write to this new file, not to the screen")
+    complete.add_argument("--encoding", help="of the queries (default utf-8)")
 
     forecast = verb("forecast", "forecast returns from each ticker's latest bars with a trained Conformer")
-    forecast.add_argument("run", metavar="RUN", help="a run folder or a checkpoint file")
+    forecast.add_argument("run", metavar="RUN", help=TRAINED)
     forecast.add_argument("bars", nargs="+", metavar="BARS", help="files of bars, as prepare market takes them")
     forecast.add_argument("--out", metavar="FILE.csv", help="write to this new file, not to the screen")
     forecast.add_argument("--plot", nargs="?", const=True, metavar="FILE.png", help="draw it; by default beside --out")
@@ -84,6 +114,13 @@ def build_parser() -> Parser:
         reader.add_argument("--price_scale", type=float, help="multiply prices by this")
         reader.add_argument("--columns", help="which is which, by name or number: timestamp=DATA,close=5")
         reader.add_argument("--encoding", help="of text files (default utf-8)")
+
+    export = verb("export", "write a trained model as safetensors, with its config, tokenizer and a model card")
+    export.add_argument("run", metavar="RUN", help=TRAINED)
+    export.add_argument("--out", required=True, metavar="DIR", help="the folder to make")
+    export.add_argument("--bf16", action="store_true", help="round the weights to bf16, which halves them")
+    export.add_argument("--push", metavar="OWNER/REPO", help="also upload it to this repository of the Hub")
+    export.add_argument("--public", action="store_true", help="make that repository public, if it is new")
 
     status = verb("status", "say how a run is doing; exits with 1 if it is dead, stuck or failed")
     status.add_argument("run", metavar="RUN", help="a run folder, or hf://OWNER/REPO/RUN")
@@ -124,6 +161,8 @@ def run(args: list[str]) -> int:
         return 0
     parser = build_parser()
     options = vars(parser.parse_args(args))
+    if options.get("plot") is True:
+        options["plot"] = Path(options.get("out", options["verb"])).with_suffix(".png")
     match options.pop("verb"):
         case "presets":
             print(workflows.presets(**options))
@@ -133,14 +172,20 @@ def run(args: list[str]) -> int:
             workflows.prepare(**options)
         case "generate":
             print(workflows.generate(**options))
+        case "complete":
+            from litrig.workflows import completion
+
+            rows = workflows.complete(**options)
+            if "out" not in options:
+                print((completion.as_csv if "queries" in options else completion.as_lines)(rows), end="")
         case "forecast":
             from litrig.workflows.forecasting import as_csv
 
-            if options.get("plot") is True:
-                options["plot"] = Path(options.get("out", "forecast")).with_suffix(".png")
             rows = workflows.forecast(**options)
             if "out" not in options:
                 print(as_csv(rows), end="")
+        case "export":
+            workflows.export(**options)
         case "status":
             from litrig.workflows.run_status import describe
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from statistics import median
 
 import torch
 from lightning import Callback
@@ -61,3 +62,28 @@ def shakespeare(description):
         # Both sides would otherwise charge their first run with the imports that torch's optimizers put off.
         timed_fit("gpt-shakespeare", Path(scratch, "warm-up"), {"max_steps": 2}, data={"path": data})
         yield Path(scratch), data
+
+
+class CpuClock(Callback):
+    """Processor seconds of the training steps after the first five, which other programs hardly change."""
+
+    seconds = 0.0
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step <= 5:
+            self._began = time.process_time()
+        CpuClock.seconds = time.process_time() - self._began
+
+
+def equal_time_runs(config, scratch, seconds, **options):
+    """Three seeds on one thread, each with the steps that fit the processor time: steps, seconds and run folders."""
+    torch.set_num_threads(1)
+
+    def fit(name, steps, seed):
+        clock = {"callbacks": [{"class_path": "benchmarks.setting.CpuClock"}], "max_steps": steps}
+        timed_fit(config, Path(scratch, name), clock | {"limit_val_batches": 0}, seed_everything=seed, **options)
+        return CpuClock.seconds * steps / (steps - 5)
+
+    steps = round(25 * seconds / fit("trial", 25, 0))
+    times = [fit(str(seed), steps, seed) for seed in (1, 2, 3)]
+    return steps, median(times), [Path(scratch, str(seed)) for seed in (1, 2, 3)]

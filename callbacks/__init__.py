@@ -2,6 +2,8 @@
 
 from .checkpoint_io import AtomicCheckpointIO
 from .checkpointing import Checkpointing
+from .early_stop import EarlyStop
+from .ema import EMA
 from .heartbeat import Heartbeat
 from .hub_sync import HubSync
 from .progress import Progress
@@ -12,8 +14,10 @@ from .telemetry import Telemetry
 from .wandb_run import WandbRun
 
 __all__ = [
+    "EMA",
     "AtomicCheckpointIO",
     "Checkpointing",
+    "EarlyStop",
     "Heartbeat",
     "HubSync",
     "Progress",

@@ -16,6 +16,7 @@ from .checkpoint_files import repair_last
 from .checkpoint_io import is_whole, read_checkpoint
 from .loop_counters import force_validation, keep_loop_open, rewrite_counters
 from .ranks import largest_over_ranks, on_rank_zero
+from .unsaved_state import unsaved_state
 
 STATE_KEY = "litrig.Checkpointing"
 
@@ -171,4 +172,9 @@ class Resume:
             warn(
                 f"The training loader is a {type(trainer.train_dataloader).__name__}, so a resumed run will repeat "
                 "some samples and skip others. For exact resume use litrig.datamodules.TrainLoader."
+            )
+        if unsaved := unsaved_state(trainer, module):
+            warn(
+                f"Training changes {', '.join(unsaved)}, and no checkpoint holds that. If it steers training, a resume "
+                "will differ: save it in a callback's state_dict, or in the module's on_save_checkpoint."
             )

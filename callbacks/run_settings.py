@@ -13,13 +13,14 @@ from ..core.errors import UserError, require
 from ..core.secrets import without_secrets
 from ..core.steps import run_seed
 from .checkpoint_io import load_safely
+from .ema import EMA
 
 Settings = dict[str, Any]
 Differences = dict[str, list[Any]]
 
 _TUNABLE = (
     *("batch.micro", "batch.accumulation", "batch.ranks", "data.probed_samples"),
-    *("trainer.gradient_clip_val", "optimizer.group"),
+    *("trainer.gradient_clip_val", "optimizer.group", "ema"),
 )
 
 
@@ -35,6 +36,7 @@ def _plain(value: Any) -> Any:
 
 def model_settings(trainer: Trainer, module: LightningModule) -> Settings:
     free = getattr(module, "free_settings", ())
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
     hyperparameters = without_secrets(_plain(module.hparams))
     return {
         "model": type(module).__name__,
@@ -44,6 +46,7 @@ def model_settings(trainer: Trainer, module: LightningModule) -> Settings:
         "batch.ranks": trainer.world_size,
         "trainer.gradient_clip_val": trainer.gradient_clip_val,
         "trainer.limit_train_batches": trainer.limit_train_batches,
+        "ema": next(([c.decay, c.warmup] for c in callbacks if isinstance(c, EMA) and c.decay), None),
     }
 
 

@@ -167,6 +167,8 @@ class Telemetry(Callback):
 
 def _sizes(batch: Any) -> tuple[int, int]:
     """The samples and tokens in a batch; 0 for what cannot be told."""
+    if isinstance(batch, Mapping) and "grid" in batch and "tokens" in batch:
+        return len(batch["grid"]), len(batch["tokens"])
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if isinstance(ids, torch.Tensor):
         return len(ids), ids.numel()

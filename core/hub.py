@@ -63,7 +63,7 @@ def _guard_forks() -> None:
 
 
 class HubFolder:
-    """The folder ``name`` of a model repository. The token is the client's own: HF_TOKEN, or ``hf auth login``."""
+    """The folder ``name`` of a model repository, or its root. The token is HF_TOKEN, or that of ``hf auth login``."""
 
     def __init__(self, repo_id: str, name: str, timeout: float = 60.0) -> None:
         from huggingface_hub import HfApi
@@ -88,17 +88,25 @@ class HubFolder:
         """The repository's ``sha`` and whether it is ``private``."""
         return self.api.model_info(self.repo_id, timeout=self.timeout)
 
-    def manifest(self, revision: str) -> dict[str, Any] | None:
-        """None only when the Hub itself says that there is no such file."""
+    def _path(self, name: str) -> str:
+        return f"{self.name}/{name}" if self.name else name
+
+    def read(self, name: str, revision: str) -> bytes | None:
+        """A small file. None only when the Hub itself says that there is no such file."""
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
         content = io.BytesIO()
         try:
-            self._stream(MANIFEST, revision, content)
+            self._stream(name, revision, content)
         except RemoteEntryNotFoundError:
             return None
+        return content.getvalue()
+
+    def manifest(self, revision: str) -> dict[str, Any] | None:
+        if (content := self.read(MANIFEST, revision)) is None:
+            return None
         try:
-            manifest = json.loads(content.getvalue())
+            manifest = json.loads(content)
         except ValueError as error:
             raise CorruptDownload(f"{self}/{MANIFEST} arrived damaged") from error
         if not isinstance(manifest, dict) or "run_id" not in manifest:
@@ -119,7 +127,7 @@ class HubFolder:
         from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-        url = hf_hub_url(self.repo_id, f"{self.name}/{name}", revision=revision)
+        url = hf_hub_url(self.repo_id, self._path(name), revision=revision)
         digest = hashlib.sha256()
         with get_session().stream("GET", url, headers=build_hf_headers(), timeout=self.timeout) as response:
             if response.status_code >= 400:
@@ -139,7 +147,7 @@ class HubFolder:
         """
         from huggingface_hub import CommitOperationAdd
 
-        operation = CommitOperationAdd(f"{self.name}/{name}", content)
+        operation = CommitOperationAdd(self._path(name), content)
         if isinstance(content, Path) or len(content) > 1 << 20:
             operation.upload_info.sha256  # noqa: B018 (computed on first use, which has to be before the file goes)
             self.api.preupload_lfs_files(self.repo_id, [operation], free_memory=False)

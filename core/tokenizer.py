@@ -1,10 +1,12 @@
 """Text to ids and back. Every tokenizer, characters too, is stored in the format of the `tokenizers` library."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -12,6 +14,8 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from .errors import UserError, first_line, require
 
+#: The target of a place that is not scored.
+IGNORE = -100
 END_OF_TEXT = "<|endoftext|>"
 _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -28,6 +32,7 @@ class Tokenizer:
         self.vocabulary: dict[str, int] = self._inner.get_vocab()
         self.vocab_size = max(self.vocabulary.values()) + 1
         self.separator = next((self.vocabulary[name] for name in _SEPARATORS if name in self.vocabulary), None)
+        self.special = sorted(index for index, t in self._inner.get_added_tokens_decoder().items() if t.special)
 
     @classmethod
     def of_characters(cls, ids: dict[str, int], separator: bool = False) -> "Tokenizer":
@@ -38,14 +43,35 @@ class Tokenizer:
         return cls(inner.to_str())
 
     @classmethod
+    def of_names(cls, names: Sequence[str]) -> "Tokenizer":
+        """For tokens that are no text, such as music's events. Their names are written with blanks between."""
+        inner = tokenizers.Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}))
+        inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        return cls(inner.to_str())
+
+    @classmethod
     def train_bpe(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
         """Byte-level BPE, so that any text can be encoded. A small corpus yields fewer tokens than asked for."""
+        return cls._trained(texts, vocab_size, pre_tokenizers.ByteLevel(add_prefix_space=False), [END_OF_TEXT])
+
+    @classmethod
+    def train_words(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """BPE with RoBERTa's special tokens, in which a word has the same tokens wherever it stands.
+
+        For that it keeps no blanks but line ends, so it is for reading text, not for writing it.
+        """
+        words = pre_tokenizers.Split(tokenizers.Regex(r"\w+|\n+|[^\w\s]+"), "removed", invert=True)
+        splitter = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False)])
+        return cls._trained(texts, vocab_size, splitter, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
+
+    @classmethod
+    def _trained(cls, texts: Iterable[str], vocab_size: int, splitter: Any, special: list[str]) -> "Tokenizer":
         inner = tokenizers.Tokenizer(models.BPE())
-        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.pre_tokenizer = splitter
         inner.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(
             vocab_size=vocab_size,
-            special_tokens=[END_OF_TEXT],
+            special_tokens=special,
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
@@ -57,13 +83,20 @@ class Tokenizer:
         """Load a tokenizer file, a folder with a tokenizer.json, or the tokenizer of a model on the Hub."""
         path = Path(name).expanduser()
         try:
-            if path.is_dir():
-                path = path / "tokenizer.json"
-            elif not path.exists() and path.suffix != ".json":
-                from huggingface_hub import hf_hub_download
+            file = path / "tokenizer.json" if path.is_dir() else path
+            if file.exists() or path.suffix == ".json":
+                return cls(file.read_text(encoding="utf-8"))
+            if not path.exists():
+                from huggingface_hub import errors, hf_hub_download
 
-                path = Path(hf_hub_download(name, "tokenizer.json"))
-            return cls(path.read_text(encoding="utf-8"))
+                with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                    return cls(Path(hf_hub_download(name, "tokenizer.json")).read_text(encoding="utf-8"))
+            # Older models, CodeBERT among them, have only the files from which transformers makes one.
+            from transformers import AutoTokenizer
+
+            made: Any = AutoTokenizer.from_pretrained(path if path.exists() else name, trust_remote_code=False)
+            require(len(made) > len(made.all_special_ids), "it has no tokenizer files")
+            return cls(made.backend_tokenizer.to_str())
         except Exception as error:  # tokenizers raises the bare class
             raise UserError(
                 f"Cannot load the tokenizer {name}: {first_line(error)}. "
@@ -79,14 +112,22 @@ class Tokenizer:
         encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int64) for encoding in encodings]
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], np.ndarray]:
+        """Ids, and the characters (2, tokens) at which they start and end. A special token's name is just text."""
+        self._inner.encode_special_tokens = True
+        try:
+            encoding = self._inner.encode(text, add_special_tokens=False)
+        finally:
+            self._inner.encode_special_tokens = False
+        return encoding.ids, np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T.copy()
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
         """UTF-8 bytes of text that each id stands for; 0 for separators and other special tokens."""
-        special = {index for index, token in self._inner.get_added_tokens_decoder().items() if token.special}
-        ordinary = {token: index for token, index in self.vocabulary.items() if index not in special}
+        ordinary = {token: index for token, index in self.vocabulary.items() if index not in self.special}
         lengths = np.zeros(self.vocab_size, dtype=np.int64)
         byte_level = isinstance(self._inner.decoder, decoders.ByteLevel)
         # Decoders drop the space before a text's first word, so a token is measured after another one.

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 from ..core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .chain_graphs import ChainGraphs
     from .loader import EvalLoader, TrainLoader
     from .market_shards import MarketShards
     from .token_files import TokenFiles
 
-__all__ = ["EvalLoader", "MarketShards", "TokenFiles", "TrainLoader"]
+__all__ = ["ChainGraphs", "EvalLoader", "MarketShards", "TokenFiles", "TrainLoader"]
 
-__getattr__ = lazy_exports(
-    __name__,
-    {"EvalLoader": "loader", "TrainLoader": "loader", "MarketShards": "market_shards", "TokenFiles": "token_files"},
-)
+_HOMES = {"ChainGraphs": "chain_graphs", "MarketShards": "market_shards", "TokenFiles": "token_files"}
+__getattr__ = lazy_exports(__name__, _HOMES | {"EvalLoader": "loader", "TrainLoader": "loader"})

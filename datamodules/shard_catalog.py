@@ -19,7 +19,7 @@ from .bars import COLUMNS, VALUES, Bars, merge, milliseconds, unsorted_bars
 
 FORMAT_KEY = b"litrig.format"
 _SHARD_NAME = re.compile(r"ohlcv_\d{4}-\d{2}\.parquet")
-_ROWS_AT_ONCE = 1 << 20
+_ROWS_AT_ONCE = 1 << 18
 _ROWS_FOR_BAR_SIZE = 1000
 
 
@@ -40,7 +40,7 @@ class Shard:
 
     def tables(self, columns: Sequence[str] = COLUMNS, tickers: Sequence[str] | None = None) -> Iterator[pa.Table]:
         with _opened(self.url, RunError) as file:
-            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns)):
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns), use_threads=False):
                 table = pa.table(batch)
                 yield table.filter(pc.is_in(table["ticker"], pa.array(tickers))) if tickers else table
 
@@ -50,7 +50,7 @@ def _opened(url: str, failure: type[Exception]) -> Iterator[pq.ParquetFile]:
     system, path = url_to_fs(url)
     try:
         with system.open(path, "rb") as file:
-            yield pq.ParquetFile(file, read_dictionary=["ticker"], pre_buffer=False)
+            yield pq.ParquetFile(file, read_dictionary=["ticker"], buffer_size=1 << 20, pre_buffer=False)
     except (OSError, pa.ArrowException, KeyError) as error:
         raise failure(f"Cannot read the shard {url}: {first_line(error)}. Mend or replace it.") from error
 

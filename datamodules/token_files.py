@@ -7,13 +7,15 @@ from lightning import LightningDataModule
 from ..core.errors import UserError, require, require_positive
 from ..core.tokenizer import Tokenizer
 from .loader import EvalLoader, TrainLoader
+from .music_vocabulary import CHORALE_PERIOD, is_chorale, is_music
+from .piece_windows import PieceWindows
 from .token_layouts import read_folder
 from .token_windows import TokenWindows
 
 _SPLIT_HINTS = {
     "train": "Add a token file with train in its name.",
-    "val": "Prepare the text again with --val_fraction 0.1, or add a token file with val in its name.",
-    "test": "Prepare the text again with --test_fraction 0.05, or use validate.",
+    "val": "Prepare the data again with --val_fraction 0.1, or add a token file with val in its name.",
+    "test": "Prepare the data again with --test_fraction 0.05, or use validate.",
 }
 
 
@@ -21,7 +23,7 @@ class TokenFiles(LightningDataModule):
     """Windows of tokens from memory-mapped files. Batches have ``input_ids`` and ``targets``, both (batch, context).
 
     Args:
-        path: A folder of token files. On the command line also raw text, which is prepared into the run folder.
+        path: A folder of token files. On the command line also raw text or MIDI, which is prepared into the run folder.
         context: Tokens in a window.
         batch_size: Windows in a micro-batch on one rank.
         tokens_per_step: Tokens in an optimizer step over all ranks. Sets the Trainer's accumulation.
@@ -30,9 +32,11 @@ class TokenFiles(LightningDataModule):
             that come with no tokenizer. A folder's own tokenizer always wins.
         vocab_size: The vocabulary of token files that come with no tokenizer, or the size of a bpe trained on raw text.
         fit_val_tokens: Validation during fit scores a fixed sample of about this many tokens; validate scores all.
-        val_fraction: For raw text: the share held out for validation.
-        test_fraction: For raw text: the share held out for testing.
+        val_fraction: For raw files: the share held out for validation.
+        test_fraction: For raw files: the share held out for testing.
         encoding: For raw text: its encoding.
+        transpose: For music: move each training window by up to this many semitones.
+        time_stretch: For MIDI: stretch each training window in time by up to this share, such as 0.05.
     """
 
     def __init__(
@@ -48,6 +52,8 @@ class TokenFiles(LightningDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.0,
         encoding: str = "utf-8",
+        transpose: int = 0,
+        time_stretch: float = 0.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -69,25 +75,39 @@ class TokenFiles(LightningDataModule):
                 "--data.tokenizer openai-community/gpt2, or at least --data.vocab_size."
             )
         self.vocab_size = known_size
+        require(0 <= transpose <= 24, f"--data.transpose must be from 0 to 24 semitones, not {transpose}.")
+        require(0 <= time_stretch <= 0.5, f"--data.time_stretch must be from 0 to 0.5, not {time_stretch}.")
+        require(
+            is_music(self.tokenizer) or not (transpose or time_stretch),
+            f"--data.transpose and --data.time_stretch are for music, and {path} holds none. Set them to 0.",
+        )
 
     @property
     def model_settings(self) -> dict[str, int]:
         """The model's arguments that the data decides: ``GPT(**datamodule.model_settings)``."""
-        return {"vocab_size": self.vocab_size, "context": self.context}
+        beat = {"period": CHORALE_PERIOD} if self.tokenizer and is_chorale(self.tokenizer) else {}
+        return {"vocab_size": self.vocab_size, "context": self.context, **beat}
 
     def windows(self, split: str) -> TokenWindows:
         if split not in self._windows:
             require(split in self._shards, f"{self.path} has no {split} split. {_SPLIT_HINTS[split]}")
-            token_bytes = self.tokenizer.token_bytes if self.tokenizer and split != "train" else None
-            windows = TokenWindows(self._shards[split], self.context, self.vocab_size, split == "train", token_bytes)
-            require(
-                windows.tokens > self.context,
-                f"The {split} split of {self.path} has {windows.tokens:,} tokens, and a window needs "
-                f"{self.context + 1:,}. Use more text or a smaller --data.context.",
-            )
-            windows.check_ids()
-            self._windows[split] = windows
+            self._windows[split] = self._cut(split)
+            self._windows[split].check_ids()
         return self._windows[split]
+
+    def _cut(self, split: str) -> TokenWindows:
+        shards, training = self._shards[split], split == "train"
+        if self.tokenizer and is_music(self.tokenizer):
+            augmentation = self.hparams["transpose"], self.hparams["time_stretch"]
+            return PieceWindows(shards, self.context, self.tokenizer, training, *augmentation)
+        token_bytes = self.tokenizer.token_bytes if self.tokenizer and not training else None
+        windows = TokenWindows(shards, self.context, self.vocab_size, training, token_bytes)
+        require(
+            windows.tokens > self.context,
+            f"The {split} split of {self.path} has {windows.tokens:,} tokens, and a window needs "
+            f"{self.context + 1:,}. Use more text or a smaller --data.context.",
+        )
+        return windows
 
     def setup(self, stage: str) -> None:
         if stage == "fit":

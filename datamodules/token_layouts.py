@@ -16,7 +16,7 @@ from ..core.tokenizer import Tokenizer
 
 META = "meta.json"
 SHARD_SUFFIXES = (".bin", ".npy")
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     "train": "train",
     "training": "train",
     "val": "val",
@@ -82,7 +82,7 @@ def read_folder(folder: Path) -> TokenFolder:
 def _split_of(path: Path) -> str | None:
     if path.suffix.lower() not in SHARD_SUFFIXES or path.name.startswith("."):
         return None
-    splits = {_SPLIT_WORDS[word] for word in re.findall("[a-z]+", path.stem.lower()) if word in _SPLIT_WORDS}
+    splits = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", path.stem.lower()) if word in SPLIT_WORDS}
     require(len(splits) < 2, f"The name of {path} has both {' and '.join(sorted(splits))}. Rename it to have one.")
     return next(iter(splits), None)
 

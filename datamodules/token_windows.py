@@ -8,10 +8,10 @@ import torch
 
 from ..core.errors import UserError
 from ..core.files import content_digest
+from ..core.tokenizer import IGNORE
 from .order import Draw, mix
 from .token_layouts import Shard
 
-IGNORE = -100
 _SCAN_BUDGET = 1 << 29
 _SCAN_BLOCK = 1 << 20
 # Each map holds a file descriptor, and macOS allows a process 256.

@@ -4,5 +4,8 @@ from .base import BaseModule
 from .causal_lm import CausalLM
 from .conformer import Conformer
 from .gpt import GPT
+from .graphmert import GraphMERT
+from .music import MusicTransformer
+from .trntr import TRNTR
 
-__all__ = ["GPT", "BaseModule", "CausalLM", "Conformer"]
+__all__ = ["GPT", "TRNTR", "BaseModule", "CausalLM", "Conformer", "GraphMERT", "MusicTransformer"]

@@ -13,12 +13,21 @@ from torchmetrics import MeanMetric, Metric
 from ..core.errors import require, require_positive
 from ..core.run_folder import FORMAT, check_format
 from ..core.steps import closes_step, is_logged
+from ..core.weights import use_averaged
 from .optimizers import build_optimizer, parameters_by_role
 from .schedules import WarmupDecay
 
 Batch = Mapping[str, Tensor]
 #: Means over a batch. One that is over a varying number of items comes with that number.
 TrainingValues = Mapping[str, Tensor | tuple[Tensor, Tensor]]
+
+
+def check_heads(width: int, heads: int, rotary: bool) -> None:
+    require_positive("model.", heads=heads, width=width)
+    require(
+        width % (2 * heads if rotary else heads) == 0,
+        f"--model.width {width} must be a multiple of {'twice ' if rotary else ''}--model.heads {heads}.",
+    )
 
 
 class BaseModule(LightningModule):
@@ -86,6 +95,7 @@ class BaseModule(LightningModule):
             require((self.hparams[name] or 0) >= 0, f"--model.{name} must not be negative.")
         for name in ("beta1", "beta2", "muon_momentum"):
             require(0 <= self.hparams[name] < 1, f"--model.{name} must be at least 0 and below 1.")
+        require(0 <= self.hparams.get("dropout", 0) < 1, "--model.dropout must be at least 0 and below 1.")
         for name in ("warmup_ratio", "min_lr_ratio"):
             require(0 <= self.hparams[name] <= 1, f"--model.{name} must be between 0 and 1.")
         self._schedule_length: int | None = None
@@ -206,3 +216,5 @@ class BaseModule(LightningModule):
         ours = checkpoint.get("litrig", {})
         check_format(ours.get("format", FORMAT), "The checkpoint")
         self._schedule_length = ours.get("schedule_length")
+        if self._trainer is None or self.trainer.state.fn != "fit":
+            use_averaged(checkpoint)

@@ -1,7 +1,7 @@
 """Next-token prediction: the loss, metrics and generation of every language model."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
@@ -9,17 +9,22 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.errors import UserError, require, require_positive
-from ..core.tokenizer import Tokenizer
-from .base import BaseModule, Batch, TrainingValues
-from .metrics import IGNORE, TokenMetrics
+from ..core.tokenizer import IGNORE
+from .base import Batch, TrainingValues
+from .metrics import TokenMetrics
 from .sampling import sample_tokens
+from .tokenized import TokenizedModule
 
 
 def token_losses(logits: Tensor, targets: Tensor, reduction: str = "none") -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE, reduction=reduction)
 
 
-class CausalLM(BaseModule):
+def token_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
+    return (logits.argmax(-1) == targets).sum() / (targets != IGNORE).sum()
+
+
+class CausalLM(TokenizedModule):
     """A language model over batches of ``input_ids`` and ``targets``, both (batch, time).
 
     ``targets`` are the inputs shifted by one, with -100 where nothing is scored. A batch may also have ``bytes``
@@ -30,13 +35,15 @@ class CausalLM(BaseModule):
         context: The most tokens that the model sees at once. The command line takes it from the data.
     """
 
+    #: Windows begin at multiples of this many tokens, in generation too.
+    period = 1
+
     def __init__(self, vocab_size: int | None = None, context: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if vocab_size is None or context is None:
             raise UserError(f"{type(self).__name__} needs vocab_size and context: pass **datamodule.model_settings.")
         require_positive("model.", vocab_size=vocab_size, context=context)
         self.vocab_size, self.context = vocab_size, context
-        self.tokenizer: Tokenizer | None = None
         self.split_metrics = TokenMetrics()
         self._mean_loss: Callable[[Tensor, Tensor, str], Tensor] = token_losses
 
@@ -50,24 +57,12 @@ class CausalLM(BaseModule):
         for name, needed in getattr(datamodule, "model_settings", {}).items():
             has = self.hparams.get(name, needed)
             require(has >= needed, f"The data needs a {name} of {needed}, and the model's is {has}. Make them agree.")
-        tokenizer = getattr(datamodule, "tokenizer", None)
-        if isinstance(tokenizer, Tokenizer):
-            self._adopt(tokenizer)
-
-    def _adopt(self, tokenizer: Tokenizer) -> None:
-        require(
-            self.tokenizer is None or self.tokenizer.vocabulary == tokenizer.vocabulary,
-            "The data was tokenized with another vocabulary than the model was trained on, so its ids mean other "
-            "things. Give --data.path the raw text, or prepare it with --tokenizer set to the folder of the "
-            "model's training data.",
-        )
-        self.tokenizer = tokenizer
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         logits, targets = self.net(batch["input_ids"]), batch["targets"]
         values = {"loss": self._mean_loss(logits, targets, "mean")}
         if logged:
-            values["accuracy"] = (logits.argmax(-1) == targets).sum() / (targets != IGNORE).sum()
+            values["accuracy"] = token_accuracy(logits, targets)
         return values
 
     def compile_training(self) -> None:
@@ -97,8 +92,13 @@ class CausalLM(BaseModule):
         top_p: float | None = None,
         seed: int | None = None,
         use_cache: bool = True,
+        may_follow: Tensor | None = None,
+        end: int | None = None,
     ) -> list[int]:
-        """The ids that follow a prompt of ids. See :meth:`generate`."""
+        """The ids that follow a prompt of ids, up to any ``end`` id. See :meth:`generate`.
+
+        ``may_follow`` (vocabulary, vocabulary) says at [a, b] whether b may come after a.
+        """
         require(max_new_tokens >= 0, f"--max_new_tokens must not be negative, not {max_new_tokens}.")
         require(
             len(prompt) and all(0 <= token < self.vocab_size for token in prompt),
@@ -106,12 +106,13 @@ class CausalLM(BaseModule):
         )
         # A vocabulary padded for speed has ids that stand for nothing.
         real_ids = self.tokenizer.vocab_size if self.tokenizer else self.vocab_size
-        tokens = sample_tokens(self.net, prompt, self.context, real_ids, temperature, top_k, top_p, seed, use_cache)
+        sampling = temperature, top_k, top_p, seed, use_cache
+        tokens = sample_tokens(self.net, prompt, self.context, real_ids, *sampling, self.period, may_follow)
         was_training = self.net.training
         self.net.eval()
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                return list(islice(tokens, max_new_tokens))
+                return list(takewhile(lambda token: token != end, islice(tokens, max_new_tokens)))
         finally:
             self.net.train(was_training)
 
@@ -132,12 +133,3 @@ class CausalLM(BaseModule):
         ids = tokenizer.encode(prompt).tolist()
         opening = tokenizer.vocabulary.get("\n", 0) if tokenizer.separator is None else tokenizer.separator
         return tokenizer.decode(ids + self.generate_ids(ids or [opening], max_new_tokens, **sampling))
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["litrig"]["tokenizer"] = self.tokenizer.definition if self.tokenizer else None
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if definition := checkpoint.get("litrig", {}).get("tokenizer"):
-            self._adopt(Tokenizer(definition))

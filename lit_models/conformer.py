@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ..core.errors import UserError, require, require_positive
 from ..core.messages import warn
-from .base import BaseModule, Batch, TrainingValues
+from .base import BaseModule, Batch, TrainingValues, check_heads
 from .forecast_metrics import ForecastMetrics
 from .forecast_table import forecast_table
 from .nets.conformer import ConformerNet
@@ -66,10 +66,9 @@ class Conformer(BaseModule):
         super().__init__(**kwargs)
         if features is None or lookback is None or not horizons:
             raise UserError("Conformer needs features, lookback and horizons: pass **datamodule.model_settings.")
-        require_positive("model.", layers=layers, heads=heads, width=width, inner=inner, huber_delta=huber_delta)
+        require_positive("model.", layers=layers, inner=inner, huber_delta=huber_delta)
         require(kernel > 0 and kernel % 2, f"--model.kernel must be odd, not {kernel}.")
-        require(0 <= dropout < 1, "--model.dropout must be at least 0 and below 1.")
-        require(width % (2 * heads) == 0, f"--model.width {width} must be a multiple of twice --model.heads {heads}.")
+        check_heads(width, heads, rotary=True)
         self.horizons = self.hparams["horizons"] = list(horizons)
         self._trained_until: int | None = None
         self.huber_delta = huber_delta or (1.0 if scale_targets else 0.01)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from torch import nn
 
 from ..core.errors import require, require_positive
+from .base import check_heads
 from .causal_lm import CausalLM
 from .nets.gpt import GPTNet
 
@@ -48,13 +49,9 @@ class GPT(CausalLM):
         modern = form == "modern"
         require(form in ("gpt2", "modern"), "--model.form must be gpt2 or modern.")
         require(gelu in ("tanh", "exact"), "--model.gelu must be tanh or exact.")
-        require_positive("model.", layers=layers, heads=heads, width=width, inner=inner)
+        require_positive("model.", layers=layers, inner=inner)
         require_positive("model.", ngram_order=ngram_order, ngram_buckets=ngram_buckets)
-        require(0 <= dropout < 1, "--model.dropout must be at least 0 and below 1.")
-        require(
-            width % (2 * heads if modern else heads) == 0,
-            f"--model.width {width} must be a multiple of {'twice ' if modern else ''}--model.heads {heads}.",
-        )
+        check_heads(width, heads, rotary=modern)
         self.net = GPTNet(
             self.vocab_size,
             self.context,

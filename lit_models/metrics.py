@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-IGNORE = -100
+from ..core.tokenizer import IGNORE
 
 
 class TokenMetrics(Metric):

@@ -22,6 +22,11 @@ def pick(logits: Tensor, temperature: float, top_k: int | None, top_p: float | N
     return int(ids[torch.multinomial(probabilities[order], 1, generator=random)])
 
 
+def _newest(tokens: Sequence[int], most: int, period: int) -> list[int]:
+    """At most that many of the last tokens, with whole periods dropped before them."""
+    return list(tokens[-(-max(len(tokens) - most, 0) // period) * period :])
+
+
 def sample_tokens(
     net: nn.Module,
     prompt: Sequence[int],
@@ -32,6 +37,8 @@ def sample_tokens(
     top_p: float | None,
     seed: int | None,
     use_cache: bool,
+    period: int = 1,
+    may_follow: Tensor | None = None,
 ) -> Iterator[int]:
     """Continue a prompt without end. A full window is cut to its newer half, so the cache is rebuilt rarely."""
     require(temperature >= 0, f"--temperature must not be negative, not {temperature}.")
@@ -40,16 +47,19 @@ def sample_tokens(
     random = torch.Generator()
     random.manual_seed(random.seed() if seed is None else seed % 2**64)
     device = next(net.parameters()).device
-    window = list(prompt[-context:])
+    window = _newest(prompt, context, period)
     cache, unseen = KVCache(), window
     while True:
         if use_cache:
             logits = net(torch.tensor([unseen], device=device), cache)
         else:
             logits = net(torch.tensor([window], device=device))
-        token = pick(logits[0, -1, :vocab_size].float().cpu(), temperature, top_k, top_p, random)
+        logits = logits[0, -1, :vocab_size].float().cpu()
+        if may_follow is not None:
+            logits = logits.masked_fill(~may_follow[window[-1]], -torch.inf)
+        token = pick(logits, temperature, top_k, top_p, random)
         yield token
         window, unseen = [*window, token], [token]
         if len(window) > context:
-            window = window[-max(1, context // 2) :]
+            window = _newest(window, max(period, context // 2), period)
             cache, unseen = KVCache(), window

@@ -21,3 +21,17 @@ def prepared_text(folder, characters, seed=0, **options):
     source.write_text(synthetic_text(characters, seed))
     prepare_text(source, folder, **{"tokenizer": "char", **options})
     return folder
+
+
+def synthetic_code(folder, files=10, seed=0):
+    """Python files of small classes; returns their paths."""
+    draw = random.Random(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(files):
+        lines = [f"from {draw.choice(WORDS[1:5])} import tool{number}"]
+        for _ in range(4):
+            a, b, c, d = draw.sample([word for word in WORDS if word != "and"], 4)
+            lines += [f"class {a.title()}(Base):", f"    def {b}_{c}(self, {c}: int):", f"        {d} = {a}({c})"]
+            lines += [f"        self.{b} = Thing({d})", f"        return {d}", ""]
+        (folder / f"module{number}.py").write_text("\n".join(lines))
+    return sorted(folder.glob("*.py"))

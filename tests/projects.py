@@ -122,6 +122,20 @@ def assert_same_weights(first_run, second_run, name="last.ckpt"):
     first, second = last_checkpoint(first_run, name), last_checkpoint(second_run, name)
     assert first["global_step"] == second["global_step"]
     torch.testing.assert_close(first["state_dict"], second["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(first.get("ema_state_dict"), second.get("ema_state_dict"), rtol=0, atol=0)
+
+
+def saved_bytes(compute):
+    """The size of what autograd keeps for the backward pass of a computation, and its result."""
+    sizes = {}
+
+    def note(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        result = compute()
+    return sum(sizes.values()), result
 
 
 def telemetry(run_dir):

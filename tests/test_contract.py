@@ -1,7 +1,10 @@
 """What every model must do. Each `*-demo` preset is found and put through it, for a few steps."""
 
 import math
+import shutil
+from pathlib import Path
 
+import lightning
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -15,6 +18,9 @@ from tests.projects import assert_same_weights, history, last_checkpoint, signal
 EXTRA = {
     "gpt-demo": ["--data.val_fraction=0.01", "--data.test_fraction=0.01", "--data.batch_size=4"],
     "conformer-demo": ["--data.end=2020-02-10", "--data.batch_size=64"],
+    "graphmert-demo": ["--data.val_fraction=0.03", "--data.test_fraction=0.03", "--data.batch_size=4"],
+    "music-demo": ["--data.val_fraction=0.02", "--data.test_fraction=0.02", "--data.time_stretch=0.05"],
+    "trntr-demo": ["--data.val_fraction=0.01", "--data.test_fraction=0.01", "--data.batch_size=4"],
 }
 pytestmark = pytest.mark.parametrize("preset", [name for name in preset_names() if name.endswith("-demo")])
 
@@ -25,7 +31,7 @@ def fit_args(preset, run_dir, *extra):
     return ["fit", "--config", preset, "--run_dir", run_dir, *common, *EXTRA.get(preset, []), *extra]
 
 
-def test_fit_validate_test_predict_and_reload(litrig, preset):
+def test_fit_validate_test_predict_reload_and_export(litrig, preset):
     litrig(*fit_args(preset, "run"))
     assert math.isfinite(workflows.validate("run")["val/loss"])
     assert math.isfinite(workflows.test("run")["test/loss"])
@@ -33,6 +39,25 @@ def test_fit_validate_test_predict_and_reload(litrig, preset):
     loaded = workflows.load("run")
     stock = type(loaded).load_from_checkpoint("run/checkpoints/best.ckpt", map_location="cpu", weights_only=True)
     torch.testing.assert_close(stock.state_dict(), loaded.state_dict(), rtol=0, atol=0)
+
+    expected = workflows.test("run")
+    workflows.export("run", "export")
+    assert f"{expected['test/loss']:.4f}" in Path("export/README.md").read_text()
+    assert str(Path.cwd()) not in Path("export/config.json").read_text()
+    (data,) = (path.rename("data") for path in Path("run/data").glob("?" * 12))
+    shutil.rmtree("run")
+    torch.testing.assert_close(workflows.load("export").state_dict(), loaded.state_dict(), rtol=0, atol=0)
+    assert workflows.test("export", data={"path": data}) == pytest.approx(expected, rel=1e-6, nan_ok=True)
+    tuning = ["--init_from=export", "--model.lr=1e-20", "--trainer.max_steps=1", f"--data.path={data}"]
+    litrig(*fit_args(preset, "tuned", *tuning))
+    torch.testing.assert_close(workflows.load("tuned").state_dict(), loaded.state_dict())
+
+    rebuilt = type(loaded)(**loaded.hparams)
+    trainer = lightning.Trainer(logger=False, enable_checkpointing=False)
+    trainer.strategy.connect(rebuilt)
+    trainer.save_checkpoint("python.ckpt")
+    stock = type(loaded).load_from_checkpoint("python.ckpt", map_location="cpu", weights_only=True)
+    torch.testing.assert_close(stock.state_dict(), rebuilt.state_dict(), rtol=0, atol=0)
 
 
 def test_stop_and_resume(litrig, preset):

@@ -17,7 +17,7 @@ from tests.processes import ROOT
 LEAVES = ("lit_models", "datamodules", "callbacks")
 PACKAGES = ("core", *LEAVES, "workflows")
 SOURCES = sorted(path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
-LOADED_WHERE_USED = {"wandb", "bitsandbytes", "transformers", "huggingface_hub", "miditok", "matplotlib"}
+LOADED_WHERE_USED = {"wandb", "bitsandbytes", "transformers", "huggingface_hub", "miditok", "symusic", "matplotlib"}
 
 
 def imported(nodes, path):

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from ..core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .completion import complete
+    from .exporting import export
     from .forecasting import forecast
     from .generation import generate
     from .html_report import report
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from .trained import load
 
 __all__ = [
+    "complete",
+    "export",
     "fit",
     "forecast",
     "generate",
@@ -35,6 +39,8 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("fit", "validate", "test", "predict"), "lightning_verbs"),
+    "complete": "completion",
+    "export": "exporting",
     "forecast": "forecasting",
     "generate": "generation",
     "load": "trained",

@@ -6,17 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import require
-from ..core.files import atomic_file
 from ..core.messages import say
 from ..datamodules.bars import Bars, bar_size_text
+from .outputs import save_figure
 
 _MOST_TICKERS = 12
-_FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_plot_path(path: Path) -> None:
-    require(path.suffix.lower() in _FORMATS, f"--plot {path} must end in {', '.join(_FORMATS)}.")
 
 
 def plot_forecasts(bars: Bars, rows: list[dict[str, Any]], bar_ms: int, path: Path) -> None:
@@ -45,5 +39,4 @@ def plot_forecasts(bars: Bars, rows: list[dict[str, Any]], bar_ms: int, path: Pa
     grid[0][0].legend()
     grid[-1][0].set_xlabel(f"{bar_size_text(bar_ms)} bars from the last")
     grid[-1][1].set_xlabel("bars ahead")
-    with atomic_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+    save_figure(figure, path)

@@ -20,11 +20,11 @@ from ..datamodules.prepare.market import common_bar_size, require_few_conflicts,
 from ..datamodules.prepare.sources import list_files
 from ..datamodules.prepare.tables import KINDS, is_table_file
 from ..lit_models import Conformer
-from .forecast_plot import check_plot_path, plot_forecasts
+from .forecast_plot import plot_forecasts
+from .outputs import as_text_cell, check_new, check_plot_path
 from .trained import load
 
 _TICKERS_AT_ONCE = 16
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def forecast(
@@ -46,10 +46,8 @@ def forecast(
         plot: Also draw them in this new .png, .svg or .pdf file.
         **options: Those of ``prepare market``, such as ``timezone``.
     """
-    for path in filter(None, (out, plot)):
-        require(not Path(path).exists(), f"{path} already exists. Remove it, or give another name.")
-    if plot:
-        check_plot_path(Path(plot))
+    check_new(out, plot)
+    check_plot_path(plot)
     reading = ReadOptions(**options)
     model = load(run)
     require(isinstance(model, Conformer), f"{run} is a {type(model).__name__}, which does not forecast.")
@@ -119,8 +117,6 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["ticker", "timestamp", "close", "horizon", "return", "p_rise"])
     for row in rows:
-        # A spreadsheet would run a ticker such as =CMD() as a formula.
-        ticker = "'" * row["ticker"].startswith(_FORMULA_STARTS) + row["ticker"]
         numbers = f"{row['return']:.8f}", f"{row['p_rise']:.4f}"
-        writer.writerow([ticker, row["timestamp"], row["close"], row["horizon"], *numbers])
+        writer.writerow([as_text_cell(row["ticker"]), row["timestamp"], row["close"], row["horizon"], *numbers])
     return text.getvalue()

@@ -1,8 +1,6 @@
 """LightningCLI, with presets, run folders and the rig."""
 
 import inspect
-import math
-import pkgutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -13,22 +11,21 @@ from jsonargparse import Namespace
 from lightning import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from ..callbacks import Checkpointing, Heartbeat, HubSync, WandbRun
-from ..callbacks.checkpoint_io import read_checkpoint
+from ..callbacks import EMA, AtomicCheckpointIO, Checkpointing, EarlyStop, Heartbeat, HubSync, WandbRun
 from ..callbacks.run_settings import check_shapes
 from ..core.errors import UserError, require
-from ..core.files import write_json
-from ..core.run_folder import RunFolder, shown
-from ..datamodules import MarketShards, TokenFiles
+from ..core.messages import say
+from ..core.run_folder import RunFolder
 from . import rig
+from .export_folder import is_export
+from .measurements import record
 from .parse_errors import explain, user_errors_unwrapped
 from .predictions import ParquetPredictions, may_replace
-from .preparation import is_gone, is_prepared, portable_path, prepare_once, trained_on
-from .trained import announce, find_checkpoint, saved_tokenizer
+from .resolution import Resolution
+from .trained import Trained, open_trained
 
 _RIG_SECTIONS = {"checkpoint": Checkpointing, "hub": HubSync, "wandb": WandbRun, "heartbeat": Heartbeat}
-#: What the raw files of our DataModules are prepared as.
-_RAW_KINDS = {TokenFiles: "text", MarketShards: "market"}
+_RIG_SECTIONS |= {"ema": EMA, "early_stopping": EarlyStop}
 _NOT_OPTIONS = {"run_dir", "allow_changes", "start_from", "config"}
 
 
@@ -49,17 +46,32 @@ class _Parser(LightningArgumentParser):
         raise UserError(explain(message)) from ex
 
 
+class _Opened(AtomicCheckpointIO):
+    """Hands Lightning a checkpoint that is already in memory."""
+
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
+        self.checkpoint = checkpoint
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return dict(self.checkpoint)
+
+
+def _is_run_folder(run: str) -> bool:
+    folder = RunFolder(run)
+    return folder.root.is_dir() and (folder.identity.exists() or not is_export(folder.root))
+
+
 class RigCLI(LightningCLI):
     """Runs one of fit, validate, test and predict, and keeps what it gave in ``result``.
 
     Args:
         verb: Which of the four.
         args: Its command line, with any preset already turned into a path.
-        checkpoint: For the verbs that use a trained model: the checkpoint to use.
+        checkpoint: For the verbs that use a trained model: that model, or its file.
     """
 
-    def __init__(self, verb: str, args: list[str], checkpoint: Path | None = None) -> None:
-        self.verb, self.checkpoint_path = verb, checkpoint
+    def __init__(self, verb: str, args: list[str], checkpoint: Trained | Path | None = None) -> None:
+        self.verb, self.trained = verb, open_trained(checkpoint) if isinstance(checkpoint, Path) else checkpoint
         self.result: Any = None
         with tempfile.TemporaryDirectory() as self._scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
@@ -85,7 +97,14 @@ class RigCLI(LightningCLI):
         if self.verb == "predict":
             parser.add_argument("--out", type=str | None, help="The Parquet file; RUN/predictions.parquet by default.")
         if self.verb == "fit":
-            parser.add_argument("--init_from", type=str | None, help="Start from this run's or checkpoint's weights.")
+            parser.add_argument(
+                "--init_from",
+                type=str | None,
+                help="Start from the weights of this run, checkpoint, export, hf:// address or GPT-2.",
+            )
+            parser.add_argument(
+                "--shape_from_init", type=bool, default=False, help="Give the model the shape of --init_from."
+            )
             parser.add_argument(
                 "--allow_changes",
                 type=bool,
@@ -96,6 +115,7 @@ class RigCLI(LightningCLI):
             )
             for section, callback in _RIG_SECTIONS.items():
                 parser.add_class_arguments(callback, section, skip=set(_NOT_OPTIONS), instantiate=False)
+            parser.set_defaults({"ema.decay": None})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         super().parse_arguments(parser, args)
@@ -106,39 +126,17 @@ class RigCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         run_dir = self.options.run_dir
         require(run_dir or self.verb != "fit", "Give --run_dir, the folder for this run's checkpoints and logs.")
-        self.run = RunFolder(run_dir) if run_dir and not Path(run_dir).is_file() else None
-        require(self.run or self.verb != "fit", f"--run_dir {run_dir} is a file. Give a folder.")
-        self.checkpoint = read_checkpoint(self.checkpoint_path) if self.checkpoint_path else {}
-        data = self.options.get("data")
-        data_class = pkgutil.resolve_name(data.class_path) if data else object
-        kind = next((kind for ours, kind in _RAW_KINDS.items() if issubclass(data_class, ours)), None)
-        if kind:
-            data.init_args.path = portable_path(data.init_args.path)
+        self.run = RunFolder(run_dir) if run_dir and (self.verb == "fit" or _is_run_folder(run_dir)) else None
+        require(not (self.run and self.run.root.is_file()), f"--run_dir {run_dir} is a file. Give a folder.")
+        resolution = Resolution(self.options, self.run, self.trained)
+        resolution.fill_in()
         self._recorded = self._dump()
-        if kind and not is_prepared(kind, data.init_args.path):
-            data.init_args.path = self._prepared(kind, data.init_args.as_dict())
+        resolution.prepare_data(self.run.data if self.run else Path(self._scratch))
 
     def _dump(self) -> dict[str, Any]:
         config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))[self.verb]
         # These are about one command; whoever reuses the file must not inherit them.
         return {name: value for name, value in config.items() if name not in ("run_dir", "allow_changes", "ckpt_path")}
-
-    def _prepared(self, kind: str, data: dict[str, Any]) -> str:
-        """Raw text for a model that has been trained is tokenized the way that its own text was."""
-        store = self.run.data if self.run else Path(self._scratch)
-        if self.verb != "fit":
-            own = trained_on(kind, data, store, self.checkpoint)
-            return own or prepare_once(kind, data, store, saved_tokenizer(self.checkpoint))
-        has_begun = bool(self.run and self.run.all_checkpoints())
-        if has_begun and is_gone(data["path"]):
-            own = trained_on(kind, data, store, read_checkpoint(find_checkpoint(self.options.run_dir)))
-            if own:
-                return own
-        tokenizer = None
-        if kind == "text" and self.options.init_from:
-            source = self.options.run_dir if has_begun else self.options.init_from
-            tokenizer = saved_tokenizer(read_checkpoint(find_checkpoint(source)))
-        return prepare_once(kind, data, store, tokenizer)
 
     def instantiate_classes(self) -> None:
         """The data comes first, and fills in those arguments of the model that it decides and the user left out."""
@@ -193,17 +191,18 @@ class RigCLI(LightningCLI):
         self.trainer.predict(model, datamodule=datamodule, return_predictions=False, **self._weights(model))
 
     def _weights(self, model: Any) -> dict[str, Any]:
-        assert self.checkpoint_path
-        check_shapes(self.checkpoint["state_dict"], model, shown(self.checkpoint_path))
+        assert self.trained
+        check_shapes(self.trained.checkpoint["state_dict"], model, self.trained.name)
         if self.trainer.is_global_zero:
-            announce(self.checkpoint_path, self.checkpoint)
-        return {"ckpt_path": self.checkpoint_path, "weights_only": True}
+            say(f"Using {self.trained}.")
+        self.trainer.strategy.checkpoint_io = _Opened(self.trained.checkpoint)
+        # Lightning asks for a path that exists, and then leaves the reading to its plugin.
+        return {"ckpt_path": self._scratch, "weights_only": True}
 
     def _measure(self, results: list[Any]) -> None:
         if self.trainer.is_global_zero:
             self.result = Metrics({name: value for result in results for name, value in result.items()})
             if hasattr(self.model, "describe_metrics"):
                 self.result.text = self.model.describe_metrics(self.result)
-            if self.run:
-                finite = {name: value if math.isfinite(value) else None for name, value in self.result.items()}
-                write_json(self.run.metrics / f"{self.verb}.json", finite)
+            if self.run and self.trained:
+                record(self.run, self.verb, self.result, self.trained.checkpoint, self._recorded, self.model.hparams)

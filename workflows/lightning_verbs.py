@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..callbacks.checkpoint_files import newest_whole
-from ..callbacks.checkpoint_io import read_checkpoint
 from ..core.errors import require
 from ..core.run_folder import RunFolder, StrPath
 from .lightning_cli import RigCLI
 from .preset_files import find_config
-from .trained import find_checkpoint
+from .trained import open_trained
 
 _CONFIG_FLAGS = ("--config", "-c")
 
@@ -44,19 +43,18 @@ def run_verb(verb: str, args: list[str]) -> Any:
         return RigCLI(verb, [*split, *([f"--run_dir={named.run_dir}"] if named.run_dir else [])]).result
 
     require(named.run_dir or named.ckpt_path, f"Give --run_dir, the run to {verb}.")
-    checkpoint = _chosen_checkpoint(named.run_dir, named.ckpt_path)
-    return RigCLI(verb, [*_own_config(checkpoint), *split], checkpoint).result
+    trained = open_trained(_chosen_checkpoint(named.run_dir, named.ckpt_path))
+    return RigCLI(verb, [*_own_config(trained.checkpoint), *split], trained).result
 
 
-def _chosen_checkpoint(run_dir: str | None, ckpt_path: str | None) -> Path:
+def _chosen_checkpoint(run_dir: str | None, ckpt_path: str | None) -> StrPath:
     if run_dir and ckpt_path == "last":
-        return newest_whole(RunFolder(run_dir)) or find_checkpoint(run_dir)
-    return find_checkpoint(str(run_dir if run_dir and ckpt_path in (None, "best") else ckpt_path))
+        return newest_whole(RunFolder(run_dir)) or run_dir
+    return str(run_dir if run_dir and ckpt_path in (None, "best") else ckpt_path)
 
 
-def _own_config(path: Path) -> list[str]:
+def _own_config(checkpoint: dict[str, Any]) -> list[str]:
     """The model and data that a checkpoint was trained with. Its Trainer's settings were for training."""
-    checkpoint = read_checkpoint(path)
     config = checkpoint.get("litrig", {}).get("config", {})
     own = {name: config[name] for name in ("seed_everything", "model", "data") if config.get(name) is not None}
     if "model" in own:

@@ -5,7 +5,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +17,84 @@ from ..core.files import content_digest, remove_partials
 from ..core.messages import say
 from ..core.run_folder import StrPath, shown
 from ..core.tokenizer import Tokenizer
-from ..datamodules.prepare import documents, tables
-from ..datamodules.prepare.demo import DEMO_BARS, DEMO_TEXT, write_demo_bars, write_demo_text
+from ..datamodules.graph_store import holds_graphs
+from ..datamodules.prepare import demo, documents, graphs, midi, tables
 from ..datamodules.prepare.market import describe_market, prepare_market
 from ..datamodules.prepare.sources import is_url, list_files
 from ..datamodules.prepare.text import prepare_text
 from ..datamodules.shard_catalog import shard_files
 from ..datamodules.token_layouts import holds_tokens
 
-_DEMOS = {DEMO_TEXT: ("demo.txt", write_demo_text), DEMO_BARS: ("demo.parquet", write_demo_bars)}
-_FILES = {"text": (documents.is_text_file, documents.KINDS), "market": (tables.is_table_file, tables.KINDS)}
-#: The DataModule's arguments that say how raw files are prepared.
-_OPTIONS = {"text": ("tokenizer", "vocab_size", "val_fraction", "test_fraction", "encoding"), "market": ("timezone",)}
+
+@dataclass(frozen=True)
+class _Kind:
+    prepare: Callable[..., dict[str, Any]]
+    #: What a prepared folder holds, from its meta.json.
+    contents: Callable[[dict[str, Any]], str]
+    #: The raw files that a path and the options below name.
+    files: Callable[[str, Mapping[str, Any]], list[str]]
+    #: The DataModule's arguments that say how raw files are prepared.
+    options: tuple[str, ...]
+
+
+def _by_split(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {split}" for split, count in counts.items())
+
+
+def _text_contents(meta: dict[str, Any]) -> str:
+    vocabulary = f"a vocabulary of {meta['vocab_size']:,}"
+    return f"{_counted(meta['documents'], 'document')}, {vocabulary}, and tokens: {_by_split(meta['tokens'])}"
+
+
+def _market_contents(meta: dict[str, Any]) -> str:
+    return _counted(meta["shards"], "monthly shard")
+
+
+def _midi_contents(meta: dict[str, Any]) -> str:
+    return f"pieces: {_by_split(meta['pieces'])}; tokens: {_by_split(meta['tokens'])}"
+
+
+def _graph_contents(meta: dict[str, Any]) -> str:
+    return f"graphs, split by {meta['split_by']}: {_by_split(meta['graphs'])}; {graphs.describe_triples(meta)}"
+
+
+def _lister(is_wanted: Callable[[str], bool], suffixes: str) -> Callable[[str, Mapping[str, Any]], list[str]]:
+    return lambda path, _: list_files(path, is_wanted, suffixes)
+
+
+_FRACTIONS = ("val_fraction", "test_fraction")
+_TEXT_OPTIONS = ("tokenizer", "vocab_size", *_FRACTIONS, "encoding")
+_KINDS = {
+    "text": _Kind(prepare_text, _text_contents, _lister(documents.is_text_file, documents.KINDS), _TEXT_OPTIONS),
+    "market": _Kind(prepare_market, _market_contents, _lister(tables.is_table_file, tables.KINDS), ("timezone",)),
+    "graphs": _Kind(
+        graphs.prepare_graphs,
+        _graph_contents,
+        lambda path, options: graphs.graph_files(path, options["triples"]),
+        (*_TEXT_OPTIONS, "triples"),
+    ),
+    "midi": _Kind(midi.prepare_midi, _midi_contents, _lister(midi.is_midi_file, midi.KINDS), _FRACTIONS),
+}
+#: Each demo's kind, and what writes its files under a folder and returns them.
+_DEMOS: dict[str, tuple[str, Callable[[Path], list[Path]]]] = {
+    demo.DEMO_TEXT: ("text", demo.demo_text_files),
+    demo.DEMO_BARS: ("market", demo.demo_bar_files),
+    demo.DEMO_CODE: ("graphs", demo.demo_code_files),
+    demo.DEMO_STDLIB: ("graphs", demo.standard_library_files),
+    demo.DEMO_MIDI: ("midi", demo.demo_midi_files),
+}
 
 
 def prepare(kind: str, inputs: StrPath | Sequence[StrPath], out: StrPath, **options: Any) -> dict[str, Any]:
     """Turn people's files into a folder for ``--data.path``; returns its meta.json.
 
-    ``kind`` is text or market. The options are those of :func:`prepare_text` and :func:`prepare_market`.
+    ``kind`` is text, market, graphs or midi. The options are those of ``litrig.datamodules.prepare.prepare_KIND``.
     """
-    require(kind in _FILES, f"litrig cannot prepare {kind!r}; it prepares {' and '.join(_FILES)}.")
+    require(kind in _KINDS, f"litrig cannot prepare {kind!r}; it prepares {', '.join(_KINDS)}.")
+    meta = _KINDS[kind].prepare(inputs, out, **options)
     if kind == "market":
-        meta = prepare_market(inputs, out, **options)
-        say(f"{describe_market(meta)}\nWrote {shown(Path(out))}: {_counted(meta['shards'], 'monthly shard')}.")
-        return meta
-    meta = prepare_text(inputs, out, **options)
-    splits = ", ".join(f"{count:,} {split}" for split, count in meta["tokens"].items())
-    contents = f"{_counted(meta['documents'], 'document')}, a vocabulary of {meta['vocab_size']:,}"
-    say(f"Wrote {shown(Path(out))}: {contents}, and tokens: {splits}.")
+        say(describe_market(meta))
+    say(f"Wrote {shown(Path(out))}: {_KINDS[kind].contents(meta)}.")
     return meta
 
 
@@ -59,28 +110,40 @@ def portable_path(path: str) -> str:
 def is_prepared(kind: str, source: str) -> bool:
     if source in _DEMOS or (glob.has_magic(source) and not Path(source).exists()):
         return False
-    return bool(shard_files(source)) if kind == "market" else not is_url(source) and holds_tokens(Path(source))
+    if kind == "market":
+        return bool(shard_files(source))
+    return not is_url(source) and (holds_graphs if kind == "graphs" else holds_tokens)(Path(source))
 
 
-def prepare_once(kind: str, data: Mapping[str, Any], store: Path, tokenizer: Tokenizer | None) -> str:
+def prepare_once(
+    kind: str,
+    data: Mapping[str, Any],
+    store: Path,
+    tokenizer: Tokenizer | None,
+    relations: Sequence[str] | None = None,
+) -> str:
     """Prepare the raw files of a DataModule's arguments under ``store``; returns the folder.
 
     The folder is named after the files' content and the settings, so it is reused only while those are the same, and
-    changed files never overwrite what a run was trained on. ``tokenizer`` overrides the one in the arguments.
+    changed files never overwrite what a run was trained on. ``tokenizer`` and ``relations`` are a trained model's.
     """
-    source, options = data["path"], {name: data[name] for name in _OPTIONS[kind]}
-    if kind == "text":
-        options["tokenizer"] = tokenizer or options["tokenizer"] or "bpe"
-        options["vocab_size"] = options["vocab_size"] if options["tokenizer"] == "bpe" else None
-    settings = options | ({"tokenizer": tokenizer.definition} if tokenizer else {})
-    files = [source] if is_url(source) or source in _DEMOS else list_files(source, *_FILES[kind])
+    source, options = data["path"], {name: data[name] for name in _KINDS[kind].options}
+    if "tokenizer" in options:
+        options["tokenizer"] = tokenizer or options["tokenizer"] or ("bpe" if kind == "text" else None)
+        options["vocab_size"] = options["vocab_size"] if options["tokenizer"] in ("bpe", None) else None
+    if relations:
+        options["relations"] = relations
+    settings = {name: value.definition if isinstance(value, Tokenizer) else value for name, value in options.items()}
+    files = [source] if is_url(source) or source in _DEMOS else _KINDS[kind].files(source, options)
+    if options.get("triples") and not is_url(options["triples"]):
+        require(Path(options["triples"]).is_file(), f"--data.triples {options['triples']} does not exist.")
+        settings["triples"] = content_digest([Path(options["triples"])])
     store.mkdir(parents=True, exist_ok=True)
     with FileLock(store / ".lock"):
         remove_partials(store)
         if source in _DEMOS:
-            name, write = _DEMOS[source]
-            write(store / name)
-            files = [str(store / name)]
+            require(_DEMOS[source][0] == kind, f"--data.path {source} is no data for this model.")
+            files = list(map(str, _DEMOS[source][1](store)))
         content: Any = source if is_url(source) else content_digest([Path(name) for name in files])
         if kind == "market":
             content = content, [Path(name).name for name in files]  # a file's name may be its ticker
@@ -98,7 +161,7 @@ def prepare_once(kind: str, data: Mapping[str, Any], store: Path, tokenizer: Tok
 def trained_on(kind: str, data: Mapping[str, Any], store: Path, checkpoint: Mapping[str, Any]) -> str | None:
     """The folder under ``store`` that a checkpoint was trained on, if these arguments name the same raw files."""
     recorded = checkpoint.get("litrig", {}).get("config", {}).get("data", {}).get("init_args", {})
-    if any(recorded.get(name) != data[name] for name in ("path", *_OPTIONS[kind])):
+    if any(recorded.get(name) != data[name] for name in ("path", *_KINDS[kind].options)):
         return None
     folder = store / Path(checkpoint["datamodule_hyper_parameters"]["path"]).name
     return str(folder) if folder.is_dir() else None

@@ -27,4 +27,5 @@ def presets(name: str | None = None) -> str:
     summaries = {
         name: (_FOLDER / f"{name}.yaml").read_text(encoding="utf-8").splitlines()[0] for name in preset_names()
     }
-    return "\n".join(f"{name:<18}{summary.removeprefix('# ')}" for name, summary in summaries.items())
+    width = max(map(len, summaries)) + 2
+    return "\n".join(f"{name:<{width}}{summary.removeprefix('# ')}" for name, summary in summaries.items())

@@ -12,8 +12,10 @@ from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import DDPStrategy
 
 from ..callbacks import (
+    EMA,
     AtomicCheckpointIO,
     Checkpointing,
+    EarlyStop,
     Heartbeat,
     HubSync,
     Progress,
@@ -31,8 +33,8 @@ from ..core.errors import UserError, require
 from ..core.messages import warn
 from ..core.run_folder import RunFolder, StrPath
 from .ddp import SteadyDDP, tie_ranks_together
+from .init_from import InitFrom
 from .run_config import RunConfig
-from .trained import InitFrom
 
 Options = Mapping[str, Any] | None
 _PLAIN_DDP = ("ddp", "ddp_find_unused_parameters_true")
@@ -45,6 +47,8 @@ def trainer(
     hub: Options = None,
     wandb: Options = None,
     heartbeat: Options = None,
+    ema: Options = None,
+    early_stopping: Options = None,
     allow_changes: bool = False,
     init_from: StrPath | None = None,
     ckpt_path: StrPath | None = None,
@@ -59,8 +63,10 @@ def trainer(
         hub: Arguments of :class:`~litrig.callbacks.HubSync`, which is on when there is a repo_id or HF_REPO_ID.
         wandb: Arguments of :class:`~litrig.callbacks.WandbRun`, which is on when there is a project.
         heartbeat: Arguments of :class:`~litrig.callbacks.Heartbeat`.
+        ema: Arguments of :class:`~litrig.callbacks.EMA`, which is on when there is a decay.
+        early_stopping: Arguments of :class:`~litrig.callbacks.EarlyStop`, which is on when there is a patience.
         allow_changes: Go on with other optimizer settings, or another division of the same global batch.
-        init_from: A run or checkpoint whose weights a new run starts from.
+        init_from: A run, checkpoint, export or GPT-2 whose weights a new run starts from.
         ckpt_path: Go back to this checkpoint instead of going on from the last.
         config: What to record as config.yaml; by default the module's and the DataModule's hyperparameters.
         **kwargs: Arguments of ``lightning.Trainer``. A whole ``val_check_interval`` counts optimizer steps.
@@ -82,6 +88,8 @@ def trainer(
     rig: list[Callback | None] = [
         *(lock, Signals(), RunLog(run), StepValidation(), sync, saver, Reseed()),
         InitFrom(init_from) if init_from else None,
+        EMA(**ema) if ema and ema.get("decay") is not None else None,
+        EarlyStop(**early_stopping) if early_stopping and early_stopping.get("patience") is not None else None,
         *(RunConfig(run, dict(config or {})), Telemetry(run_dir), Heartbeat(run_dir, **(heartbeat or {}))),
         WandbRun(run_dir, config=config, **wandb) if wandb and wandb.get("project") else None,
     ]

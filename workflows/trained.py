@@ -1,19 +1,24 @@
 """What RUN means to the verbs that use a trained model."""
 
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule
 
 from ..callbacks.checkpoint_files import newest_whole
 from ..callbacks.checkpoint_io import is_whole, read_checkpoint
-from ..callbacks.run_settings import check_shapes
 from ..core.errors import UserError, require
+from ..core.lazy import lazy_exports
 from ..core.messages import say, warn
 from ..core.run_folder import RunFolder, StrPath, shown
 from ..core.tokenizer import Tokenizer
+from ..core.weights import AVERAGED, use_averaged
+from .export_folder import is_export, read_export
+from .hub_models import download
 
 
 def find_checkpoint(run: StrPath) -> Path:
@@ -33,8 +38,35 @@ def find_checkpoint(run: StrPath) -> Path:
     return newest
 
 
+@dataclass
+class Trained:
+    """A trained model as a checkpoint whose ``state_dict`` has the weights to use, wherever it came from."""
+
+    name: str
+    checkpoint: dict[str, Any]
+    #: What whoever trains on from it should know.
+    notes: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        step = f", of step {self.checkpoint['global_step']}" if "global_step" in self.checkpoint else ""
+        return self.name + step + (", averaged" if AVERAGED in self.checkpoint else "")
+
+
+def open_trained(run: StrPath) -> Trained:
+    """A run folder, a checkpoint file, an export, or a backup or export on the Hub."""
+    is_remote = str(run).startswith("hf://")
+    path = download(str(run)) if is_remote else Path(run).expanduser().absolute()
+    if is_export(path) and not RunFolder(path).identity.exists():
+        checkpoint = read_export(path)
+    else:
+        path = find_checkpoint(path if is_remote else run)
+        checkpoint = read_checkpoint(path)
+        use_averaged(checkpoint)
+    return Trained(str(run) if is_remote else shown(path), checkpoint)
+
+
 def announce(path: Path, checkpoint: dict[str, Any]) -> None:
-    say(f"Using {shown(path)}, of step {checkpoint['global_step']}.")
+    say(f"Using {Trained(shown(path), checkpoint)}.")
 
 
 def saved_tokenizer(checkpoint: dict[str, Any]) -> Tokenizer | None:
@@ -43,16 +75,17 @@ def saved_tokenizer(checkpoint: dict[str, Any]) -> Tokenizer | None:
 
 
 def load(run: StrPath, model_class: type[LightningModule] | None = None) -> Any:
-    """The trained module of a run folder or checkpoint file, on the CPU and in eval mode.
+    """A trained module, on the CPU and in eval mode, with its averaged weights if the run kept any.
 
     Args:
-        run: A run folder, meaning its best checkpoint, else its last; or a checkpoint file.
+        run: A run folder, meaning its best checkpoint, else its last; a checkpoint file; an export; or
+            hf://OWNER/REPO for an export on the Hub, and hf://OWNER/REPO/RUN for a backup.
         model_class: The module's class. Needed only when it is not litrig's and has not been imported.
     """
-    path = find_checkpoint(run)
-    checkpoint = read_checkpoint(path)
-    announce(path, checkpoint)
-    model_class = model_class or _named_class(checkpoint.get("litrig", {}).get("model_class", ""), path)
+    trained = open_trained(run)
+    say(f"Using {trained}.")
+    checkpoint = trained.checkpoint
+    model_class = model_class or _named_class(checkpoint.get("litrig", {}).get("model_class", ""), trained.name)
     arguments = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if not k.startswith("_")}
     module = model_class(**arguments)
     module.configure_model()
@@ -61,7 +94,7 @@ def load(run: StrPath, model_class: type[LightningModule] | None = None) -> Any:
     return module.eval()
 
 
-def _named_class(class_path: str, source: Path) -> type[LightningModule]:
+def _named_class(class_path: str, source: str) -> type[LightningModule]:
     home, _, name = class_path.rpartition(".")
     # Importing runs code, so a file may ask only for our own models.
     module = import_module(home) if home.startswith("litrig.lit_models.") else sys.modules.get(home)
@@ -69,38 +102,10 @@ def _named_class(class_path: str, source: Path) -> type[LightningModule]:
     if isinstance(found, type) and issubclass(found, LightningModule):
         return found
     raise UserError(
-        f"{shown(source)} was made by {class_path or 'a module that it does not name'}, which is not one of litrig's "
+        f"{source} was made by {class_path or 'a module that it does not name'}, which is not one of litrig's "
         "models. In Python, pass the class: litrig.workflows.load(run, model_class)."
     )
 
 
-class InitFrom(Callback):
-    """Starts a new run from another's weights. A run that has a checkpoint of its own resumes instead."""
-
-    def __init__(self, source: StrPath) -> None:
-        self.source = source
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.ckpt_path:
-            if trainer.is_global_zero:
-                say(f"--init_from {self.source} is not used: this run has a checkpoint of its own.")
-            return
-        path = find_checkpoint(self.source)
-        checkpoint = read_checkpoint(path)
-        theirs, ours = saved_tokenizer(checkpoint), getattr(pl_module, "tokenizer", None)
-        require(
-            not (theirs and isinstance(ours, Tokenizer)) or theirs.vocabulary == ours.vocabulary,
-            f"The data has another vocabulary than {shown(path)} was trained on. Give --data.path the raw text, "
-            "which is then tokenized to match.",
-        )
-        check_shapes(checkpoint["state_dict"], pl_module, shown(path))
-        saved = checkpoint.get("hyper_parameters", {})
-        for name in getattr(pl_module, "shapeless_settings", ()):
-            require(
-                saved.get(name, pl_module.hparams[name]) == pl_module.hparams[name],
-                f"{shown(path)} was trained with --model.{name} {saved.get(name)}, not {pl_module.hparams[name]}. "
-                "Its weights would fit and mean something else, so give the same value.",
-            )
-        pl_module.load_state_dict(checkpoint["state_dict"], strict=pl_module.strict_loading)
-        if trainer.is_global_zero:
-            say(f"Starting from the weights of {shown(path)}, of step {checkpoint['global_step']}.")
+#: Names that have moved, and that programs may still import from here.
+__getattr__ = lazy_exports(__package__, {"InitFrom": "init_from"})

@@ -1,6 +1,8 @@
 """People's files to what the DataModules read."""
 
+from .graphs import prepare_graphs
 from .market import prepare_market
+from .midi import prepare_midi
 from .text import prepare_text
 
-__all__ = ["prepare_market", "prepare_text"]
+__all__ = ["prepare_graphs", "prepare_market", "prepare_midi", "prepare_text"]

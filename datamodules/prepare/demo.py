@@ -1,6 +1,9 @@
 """Data for the demos, which need no network."""
 
+import sys
+import sysconfig
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +11,10 @@ import pyarrow.parquet as pq
 
 from ...core.files import atomic_file, write_text
 
-DEMO_TEXT, DEMO_BARS = "demo:text", "demo:bars"
+DEMO_TEXT, DEMO_BARS, DEMO_MIDI = "demo:text", "demo:bars", "demo:midi"
+DEMO_CODE, DEMO_STDLIB = "demo:code", "demo:stdlib"
+_DEMO_PACKAGES = ("concurrent", "email", "http", "json", "wsgiref")
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
 def write_demo_text(path: Path) -> None:
@@ -53,3 +59,57 @@ def synthetic_bars(
 def write_demo_bars(path: Path) -> None:
     with atomic_file(path, durable=False) as file:
         pq.write_table(synthetic_bars(), file)
+
+
+def synthetic_piece(seed: int, bars: int = 16) -> Any:
+    """A ``symusic.Score``: a melody that wanders over broken chords in a major key, with pedal and a slower close."""
+    import symusic
+
+    random, beat = np.random.default_rng(seed), 480
+    scale = 48 + random.integers(-3, 4) + np.add.outer(12 * np.arange(4), [0, 2, 4, 5, 7, 9, 11]).ravel()
+    progression = [0, *random.choice([1, 3, 5], 2, replace=False), 4]
+    score, piano, tempo = symusic.Score(beat), symusic.Track("Synthetic piano"), float(random.integers(80, 130))
+    score.tempos = [symusic.Tempo(0, tempo), symusic.Tempo((bars - 1) * 4 * beat, 0.8 * tempo)]
+    for bar in range(bars):
+        start, chord = bar * 4 * beat, progression[bar % 4] if bar < bars - 1 else 0
+        degree = 14 + chord % 3 + 2 * random.integers(2)
+        for number, above in enumerate((0, 4, 7, 4)):
+            piano.notes.append(symusic.Note(start + number * beat, beat, scale[chord + above], 60))
+            for eighth in range(parts := random.integers(1, 3)):
+                time = start + number * beat + eighth * beat // 2
+                piano.notes.append(symusic.Note(time, beat // parts, scale[degree], 84))
+                degree = np.clip(degree + random.choice([-1, 1]), 12, 22)
+        piano.controls.extend([symusic.ControlChange(start, 64, 127), symusic.ControlChange(start + 3 * beat, 64, 0)])
+    score.tracks.append(piano)
+    return score
+
+
+def demo_text_files(folder: Path) -> list[Path]:
+    write_demo_text(folder / "demo.txt")
+    return [folder / "demo.txt"]
+
+
+def demo_bar_files(folder: Path) -> list[Path]:
+    write_demo_bars(folder / "demo.parquet")
+    return [folder / "demo.parquet"]
+
+
+def demo_midi_files(folder: Path) -> list[Path]:
+    paths = [folder / "synthetic" / f"{seed}.mid" for seed in range(100)]
+    for seed, path in enumerate(paths):
+        with atomic_file(path, durable=False) as file:
+            file.write(synthetic_piece(seed).dumps_midi())
+    return paths
+
+
+def standard_library_files(_: Path) -> list[Path]:
+    """This Python's own modules, without its tests and generated tables."""
+    root = Path(sysconfig.get_path("stdlib"))
+    parts = [part for part in root.iterdir() if part.name not in _NOT_LIBRARY and part.stem in sys.stdlib_module_names]
+    files = [file for part in parts for file in (part.rglob("*.py") if part.is_dir() else [part])]
+    return sorted(f for f in files if f.suffix == ".py" and _NOT_LIBRARY.isdisjoint(f.relative_to(root).parts))
+
+
+def demo_code_files(folder: Path) -> list[Path]:
+    root = Path(sysconfig.get_path("stdlib"))
+    return [file for file in standard_library_files(folder) if file.relative_to(root).parts[0] in _DEMO_PACKAGES]

@@ -1,15 +1,18 @@
 """Files, folders and globs, here or at any fsspec URL, to a list of files."""
 
 import codecs
+import contextlib
 import glob
 import os
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from fsspec.core import url_to_fs
 
 from ...core.errors import UserError, first_line, require
 from ...core.files import natural_key
+from ...core.messages import warn
 from ...core.run_folder import StrPath
 
 
@@ -29,6 +32,38 @@ def text_encoding(name: str) -> str:
     except LookupError as error:
         raise UserError(f"--encoding {name} is no text encoding. Try utf-8, cp1252 or utf-16.") from error
     return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+
+
+def read_bytes(name: str, limit: int) -> bytes:
+    """A whole file. The error's text is the cause alone, as :class:`Skipped` wants it."""
+    system, path = url_to_fs(name)
+    try:
+        with system.open(path, "rb", compression="infer") as file:
+            content = file.read(limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"it cannot be read ({first_line(error)})") from error
+    require(len(content) <= limit, f"it is larger than {limit // 1_000_000} MB")
+    return content
+
+
+class Skipped(dict[str, str]):
+    """The files that could not be used, each with its cause."""
+
+    _SHOWN = 20
+
+    @contextlib.contextmanager
+    def on_error(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self[name] = str(error)
+
+    def report(self, files: int) -> None:
+        listed = "".join(f"\n  {name}: {cause}" for name, cause in list(self.items())[: self._SHOWN])
+        more = f"\n  and {len(self) - self._SHOWN} more" if len(self) > self._SHOWN else ""
+        require(len(self) < files, f"No file can be used:{listed}{more}")
+        if self:
+            warn(f"Skipped {len(self)} of {files} files:{listed}{more and more + ', which meta.json lists'}")
 
 
 def new_folder(out: StrPath) -> Path:

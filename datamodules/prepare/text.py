@@ -23,6 +23,7 @@ from ...core.tokenizer import Tokenizer
 from ..token_layouts import META
 from .documents import KINDS, is_text_file, read_pieces
 from .sources import list_files, new_folder, text_encoding
+from .splits import check_fractions
 
 BPE_DOCUMENTS = 100_000
 # One file may be one document of any size.
@@ -121,10 +122,7 @@ def prepare_text(
 def _check_options(
     tokenizer: object, vocab_size: int | None, val: float, test: float, max_documents: int | None, encoding: str
 ) -> None:
-    require(
-        val >= 0 and test >= 0 and val + test < 1,
-        f"--val_fraction {val} and --test_fraction {test} must not be negative, and must add up to less than 1.",
-    )
+    check_fractions(val, test)
     require_positive("", max_documents=max_documents)
     if vocab_size is not None:
         require(tokenizer == "bpe", "--vocab_size applies only to --tokenizer bpe. Leave it out.")

@@ -92,28 +92,34 @@ class GPTNet(nn.Module):
         """With a cache, ``tokens`` are only those that it has not seen."""
         history = tokens if cache is None else cache.advance(tokens)
         start = history.size(1) - tokens.size(1)
-        x = self.embedding(tokens)
-        if self.positions is not None:
-            x = x + self.positions(torch.arange(start, history.size(1), device=tokens.device))
-        if self.ngrams is not None:
-            x = x + self.ngrams(history, start)
-        x = self.dropout(x)
+        x = self.dropout(self.embed(history, start))
         for block in self.blocks:
             x = run_block(block, self.recompute and cache is None, x, start, cache)
         return self.head(self.norm(x))
 
+    def embed(self, history: Tensor, start: int) -> Tensor:
+        """The blocks' input for the tokens from ``start`` on."""
+        x = self.embedding(history[:, start:])
+        if self.positions is not None:
+            x = x + self.positions(torch.arange(start, history.size(1), device=x.device))
+        return x if self.ngrams is None else x + self.ngrams(history, start)
+
     def load_gpt2(self, weights: Mapping[str, Tensor]) -> None:
         """Copy in the state dict of a transformers ``GPT2LMHeadModel``, whose linear layers are stored transposed."""
-        renamed = {}
-        for name, weight in weights.items():
-            transposed = ".c_" in name and name.endswith(".weight")
-            for theirs, ours in _GPT2_NAMES.items():
-                name = name.replace(theirs, ours)
-            renamed[name] = weight.T if transposed else weight
-        self.load_state_dict(renamed)
+        self.load_state_dict(from_gpt2_names(weights, transposed=True))
 
 
-_GPT2_NAMES = {
+def from_gpt2_names(weights: Mapping[str, Tensor], transposed: bool) -> dict[str, Tensor]:
+    renamed = {}
+    for name, weight in weights.items():
+        is_linear = ".c_" in name and name.endswith(".weight")
+        for theirs, ours in GPT2_NAMES.items():
+            name = name.replace(theirs, ours)
+        renamed[name] = weight.T if transposed and is_linear else weight
+    return renamed
+
+
+GPT2_NAMES = {
     "transformer.wte.": "embedding.",
     "transformer.wpe.": "positions.",
     "transformer.h.": "blocks.",

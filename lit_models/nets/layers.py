@@ -68,6 +68,9 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads, self.dropout, self.qk_norm = heads, dropout, qk_norm
         self.rotary, self.causal = rotary, causal
+        self.normalize: Callable[..., Tensor] = F.rms_norm
+        #: Gives scores to add to those of queries and keys, from the queries and the number of keys.
+        self.relative: nn.Module | None = None
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.out = nn.Linear(width, width, bias=bias)
 
@@ -75,22 +78,26 @@ class SelfAttention(nn.Module):
         batch, time, width = x.shape
         qk, value = self.qkv(x).view(batch, time, 3 * self.heads, -1).split([2 * self.heads, self.heads], dim=2)
         if self.qk_norm:
-            qk = F.rms_norm(qk, qk.shape[-1:], eps=1e-6)
+            qk = self.normalize(qk, qk.shape[-1:], eps=1e-6)
         if self.rotary is not None:
             qk = self.rotary(qk, start)
         query, key = qk.transpose(1, 2).chunk(2, dim=1)
         value = value.transpose(1, 2)
         if cache is not None:
             key, value = cache.extend(key, value)
+        mask = None
         # is_causal aligns its mask with the first key, which is wrong once the cache holds earlier ones.
-        mask = torch.ones(time, start + time, dtype=torch.bool, device=x.device).tril(start) if start else None
+        if start or self.relative is not None:
+            mask = torch.ones(time, start + time, dtype=torch.bool, device=x.device).tril(start)
+        if self.relative is not None and mask is not None:
+            mask = self.relative(query * query.size(-1) ** -0.5, start + time).masked_fill(~mask, -torch.inf)
         mixed = F.scaled_dot_product_attention(
             query,
             key,
             value,
             mask,
             dropout_p=self.dropout if self.training else 0.0,
-            is_causal=self.causal and not start,
+            is_causal=self.causal and mask is None,
         )
         return self.out(mixed.transpose(1, 2).reshape(batch, time, width))
 

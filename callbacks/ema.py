@@ -1,0 +1,93 @@
+"""An exponential moving average of any model's parameters."""
+
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from ..core.errors import require
+from ..core.weights import AVERAGED
+
+
+class EMA(Callback):
+    """Averages the trained parameters after each optimizer step, and evaluates with the average.
+
+    A checkpoint has the raw weights as its ``state_dict`` and the average as its ``ema_state_dict``. Buffers, such as
+    BatchNorm's statistics, are not averaged.
+
+    Args:
+        decay: The share of the old average that a step keeps, such as 0.999; null keeps no average.
+        warmup: At step n the share is at most (1 + n) / (warmup + n), so that the random start fades quickly.
+    """
+
+    def __init__(self, decay: float | None = 0.999, warmup: float = 10.0) -> None:
+        require(decay is None or 0 < decay < 1, f"--ema.decay must be above 0 and below 1, not {decay}.")
+        require(warmup >= 1, f"--ema.warmup must be at least 1, not {warmup}.")
+        self.decay, self.warmup = decay, warmup
+        self.average: dict[str, Tensor] = {}
+        #: The raw weights, while the module holds the average.
+        self._raw: dict[str, Tensor] = {}
+        self._step = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and trainer.global_step == 0:
+            self.average = {}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.average = dict(checkpoint.get(AVERAGED, {})) if self.decay else {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+        # In fp32 at least: in half precision a small share of a small change rounds to nothing.
+        self.average = {
+            name: self.average.get(name, weight.detach()).to(
+                weight.device, torch.promote_types(weight.dtype, torch.float32), copy=True
+            )
+            for name, weight in pl_module.named_parameters()
+            if self.decay and (weight.requires_grad or name in self.average)
+        }
+
+    @torch.no_grad()
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self.decay and trainer.global_step != self._step:
+            self._step = trainer.global_step
+            kept = min(self.decay, (1 + self._step) / (self.warmup + self._step))
+            for name, weight in pl_module.named_parameters():
+                if name in self.average:
+                    self.average[name].lerp_(weight.to(self.average[name].dtype), 1 - kept)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.average:
+            checkpoint[AVERAGED] = _under_every_name(self.average, pl_module)
+            # A signal may ask for a save in the middle of a validation.
+            checkpoint["state_dict"].update(_under_every_name(self._raw, pl_module))
+
+    def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._raw = {name: w.detach().clone() for name, w in pl_module.named_parameters() if name in self.average}
+        _copy_into(pl_module, self.average)
+
+    def _swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _copy_into(pl_module, self._raw)
+        self._raw = {}
+
+    on_validation_start = on_test_start = on_predict_start = _swap_in
+    on_validation_end = on_test_end = on_predict_end = _swap_out
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._swap_out(trainer, pl_module)
+
+
+@torch.no_grad()
+def _copy_into(module: LightningModule, weights: dict[str, Tensor]) -> None:
+    for name, weight in module.named_parameters():
+        if name in weights:
+            weight.copy_(weights[name])
+
+
+def _under_every_name(weights: dict[str, Tensor], module: LightningModule) -> dict[str, Tensor]:
+    """A tied parameter is listed once by ``named_parameters``, and under each of its names by ``state_dict``."""
+    values = {weight: weights[name] for name, weight in module.named_parameters() if name in weights}
+    return {name: values[w] for name, w in module.named_parameters(remove_duplicate=False) if w in values}

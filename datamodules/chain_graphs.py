@@ -1,0 +1,139 @@
+"""GraphMERT's DataModule."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning import LightningDataModule
+
+from ..core.errors import require, require_positive
+from ..core.files import content_digest
+from ..core.tokenizer import Tokenizer
+from .graph_baselines import Baselines
+from .graph_masks import Masker, join, shuffled
+from .graph_store import GraphStore
+from .loader import EvalLoader, TrainLoader
+from .order import Draw
+
+
+class MaskedGraphs:
+    """One split. A graph's masks follow from its seed, which outside training is the same at every pass."""
+
+    def __init__(
+        self,
+        store: GraphStore,
+        split: str,
+        masker: Masker,
+        baselines: Baselines | None = None,
+        sources: list[str] | None = None,
+    ) -> None:
+        self.store, self.masker, self.baselines, self.sources = store, masker, baselines, sources
+        self.numbers = store.numbers(split)
+        require(len(self), f"{store.folder} has no {split} split. Prepare it again with --{split}_fraction 0.1.")
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = content_digest([self.store.folder / f"{name}.bin" for name in ("roots", "tails")])
+        rates = self.masker.token_rate, self.masker.relation_rate, self.masker.tail_rate
+        return f"{len(self)} graphs, content {digest}, masked at {rates}"
+
+    def make_batch(self, draw: Draw) -> dict[str, Any]:
+        graphs, numbers = [], self.numbers[draw.indices]
+        for number, seed in zip(numbers, draw.seeds, strict=True):
+            random = np.random.default_rng(seed)
+            graph = shuffled(self.store[number], random)
+            hidden = self.masker.choose(graph, random)
+            graphs.append(self.masker.lay_out(graph, hidden, len(self.store.meta["relations"])))
+            if self.baselines:
+                graphs[-1] |= self.baselines.ranks(graph, hidden)
+        batch: dict[str, Any] = {name: torch.from_numpy(values) for name, values in join(graphs).items()}
+        if self.baselines:
+            batch |= {f"frequent_{name}": torch.tensor(self.baselines.counts[name]) for name in ("token", "relation")}
+        if self.sources:
+            records = self.store.arrays["graphs"][numbers]
+            batch |= {"index": torch.from_numpy(numbers), "line": records["line"].tolist()}
+            batch["source"] = [self.sources[source] for source in records["source"]]
+        return batch
+
+
+class ChainGraphs(LightningDataModule):
+    """Text with its triples, as chain graphs of 128 roots with 7 leaves each. docs/graph-data.md lists a batch's keys.
+
+    Args:
+        path: A folder that prepare graphs made. On the command line also Python source, text with triples, or .pt
+            files, which are prepared into the run folder.
+        batch_size: Graphs in a micro-batch on one rank.
+        num_workers: Loader processes.
+        mnm: What is hidden of a triple, for the model to predict: its relation, its tail, or either of them.
+        mlm_rate: The share of the text's tokens that is masked.
+        mnm_rate: The share of the relations, and of the tails, that is hidden.
+        fit_val_graphs: Validation during fit scores a fixed sample of this many graphs; validate scores all.
+        triples: For raw text: a CSV or JSON Lines file of head, relation and tail.
+        tokenizer: For raw files: bpe, a tokenizer file or a Hub name. By default the pretrained model's, else bpe.
+        vocab_size: For raw files: the most tokens that bpe may have.
+        val_fraction: For raw files: the share held out for validation.
+        test_fraction: For raw files: the share held out for testing.
+        encoding: For raw text and triples: their encoding.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        batch_size: int = 32,
+        num_workers: int = 0,
+        mnm: Literal["relation", "tail", "both"] = "both",
+        mlm_rate: float = 0.15,
+        mnm_rate: float = 0.15,
+        fit_val_graphs: int = 1024,
+        triples: str | None = None,
+        tokenizer: str | None = None,
+        vocab_size: int | None = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.0,
+        encoding: str = "utf-8",
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.hparams.update(path=str(path), triples=triples and str(triples), tokenizer=tokenizer and str(tokenizer))
+        require_positive("data.", batch_size=batch_size, fit_val_graphs=fit_val_graphs)
+        require(mnm in ("relation", "tail", "both"), "--data.mnm must be relation, tail or both.")
+        for name, rate in {"mlm_rate": mlm_rate, "mnm_rate": mnm_rate}.items():
+            require(0 <= rate <= 0.5, f"--data.{name} must be from 0 to 0.5, not {rate}.")
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self.store = GraphStore(Path(path).expanduser())
+        self.tokenizer = Tokenizer.find(str(self.store.folder))
+        self.masker = Masker(self.tokenizer, mlm_rate, mnm_rate * (mnm != "tail"), mnm_rate * (mnm != "relation"))
+
+    @property
+    def model_settings(self) -> dict[str, Any]:
+        """The model's arguments that the data decides: ``GraphMERT(**datamodule.model_settings)``."""
+        relations = self.store.meta["relations"]
+        return {"vocab_size": self.tokenizer.vocab_size, "relations": relations, "mnm": self.hparams["mnm"]}
+
+    def graphs(self, split: str) -> MaskedGraphs:
+        baselines = None if split == "train" else Baselines(self.store.read("counts.json"), self.tokenizer)
+        return MaskedGraphs(self.store, split, self.masker, baselines)
+
+    def train_dataloader(self) -> TrainLoader:
+        return TrainLoader(self.graphs("train"), self.trainer, self.batch_size, self.num_workers)
+
+    def val_dataloader(self) -> EvalLoader:
+        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return self._eval_loader(self.graphs("val"), self.hparams["fit_val_graphs"] if fitting else None)
+
+    def test_dataloader(self) -> EvalLoader:
+        return self._eval_loader(self.graphs("test"))
+
+    def predict_dataloader(self) -> EvalLoader:
+        """Every graph of every split, with nothing hidden."""
+        graphs = MaskedGraphs(self.store, "train", Masker(self.tokenizer), sources=self.store.read("sources.json"))
+        graphs.numbers = np.arange(self.store.meta["records"]["graphs"])
+        return self._eval_loader(graphs)
+
+    def _eval_loader(self, graphs: MaskedGraphs, limit: int | None = None) -> EvalLoader:
+        return EvalLoader(graphs, self.trainer, self.batch_size, self.num_workers, limit=limit)

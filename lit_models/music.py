@@ -1,0 +1,69 @@
+"""The Music Transformer."""
+
+from typing import Any, Literal
+
+from torch import nn
+
+from ..core.errors import require, require_positive
+from .base import check_heads
+from .causal_lm import CausalLM
+from .nets.music import MusicNet
+
+
+class MusicTransformer(CausalLM):
+    """A language model of music events, with relative attention.
+
+    Args:
+        layers: Number of blocks.
+        heads: Attention heads in a block.
+        width: Size of the residual stream.
+        inner: Hidden size of the feed-forward layers; 4 x width by default.
+        positions: relative is the paper's, by skewing; rotary is faster; absolute is a learned table.
+        max_distance: Relative positions further back than this share one embedding; half the context by default.
+        recent_tokens: Each place also gets embeddings of this many tokens before it, one table for each distance.
+        dropout: Dropout on embeddings and block outputs.
+        period: Tokens in a beat, where that is fixed; each place gets an embedding of where in the beat it is.
+            The command line takes it from the data.
+    """
+
+    shapeless_settings = ("heads", "positions")
+    net: MusicNet
+
+    def __init__(
+        self,
+        layers: int = 6,
+        heads: int = 8,
+        width: int = 512,
+        inner: int | None = None,
+        positions: Literal["relative", "rotary", "absolute"] = "relative",
+        max_distance: int | None = None,
+        recent_tokens: int = 0,
+        dropout: float = 0.0,
+        period: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require(
+            positions in ("relative", "rotary", "absolute"), "--model.positions must be relative, rotary or absolute."
+        )
+        require_positive("model.", layers=layers, inner=inner, max_distance=max_distance, period=period)
+        require(recent_tokens >= 0, "--model.recent_tokens must not be negative.")
+        check_heads(width, heads, rotary=True)
+        self.period = period or 1
+        self.net = MusicNet(
+            self.vocab_size,
+            self.context,
+            layers,
+            heads,
+            width,
+            inner or 4 * width,
+            positions,
+            max_distance or self.context // 2,
+            self.period,
+            recent_tokens,
+            dropout,
+            self.hparams["activation_checkpointing"],
+        )
+
+    def output_heads(self) -> list[nn.Module]:
+        return [self.net.head]

@@ -1,0 +1,37 @@
+"""A model of tokens, whose checkpoints carry its tokenizer."""
+
+from typing import Any
+
+from ..core.errors import require
+from ..core.tokenizer import Tokenizer
+from .base import BaseModule
+
+
+class TokenizedModule(BaseModule):
+    """Takes its ``tokenizer`` from the DataModule or a checkpoint, and refuses data that was made with another."""
+
+    tokenizer: Tokenizer | None = None
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        tokenizer = getattr(getattr(self.trainer, "datamodule", None), "tokenizer", None)
+        if isinstance(tokenizer, Tokenizer):
+            self._adopt(tokenizer)
+
+    def _adopt(self, tokenizer: Tokenizer) -> None:
+        require(
+            self.tokenizer is None or self.tokenizer.vocabulary == tokenizer.vocabulary,
+            "The data was tokenized with another vocabulary than the model was trained on, so its ids mean other "
+            "things. Give --data.path the raw text, or prepare it with --tokenizer set to the folder of the "
+            "model's training data, or to its pretrained model.",
+        )
+        self.tokenizer = tokenizer
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["litrig"]["tokenizer"] = self.tokenizer.definition if self.tokenizer else None
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if definition := checkpoint.get("litrig", {}).get("tokenizer"):
+            self._adopt(Tokenizer(definition))

@@ -1,0 +1,81 @@
+"""TRNTR, a recursive language model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.errors import require, require_positive
+from .base import Batch, TrainingValues, check_heads
+from .causal_lm import CausalLM, token_accuracy
+from .nets.trntr import TRNTRNet
+
+
+class TRNTR(CausalLM):
+    """One small network f, applied again and again to an answer y and a latent z, given the embedded input x.
+
+    Args:
+        layers: Blocks in f.
+        heads: Attention heads in a block.
+        width: Size of x, y and z.
+        inner: Hidden size of the SwiGLU layers; 8/3 x width by default.
+        cycles: H, the cycles of a supervision step. Only the last carries gradients.
+        latent_steps: L. A cycle is L updates z = f(z + y + x), and then y = f(y + z).
+        supervision_steps: How often the cycles are repeated from the detached y and z, with a loss each time.
+        recursion: When false, the model is f(x), and the three settings above are not used.
+        dropout: Dropout on each sublayer's output.
+    """
+
+    shapeless_settings = ("heads", "recursion")
+    net: TRNTRNet
+
+    def __init__(
+        self,
+        layers: int = 2,
+        heads: int = 6,
+        width: int = 384,
+        inner: int | None = None,
+        cycles: int = 2,
+        latent_steps: int = 2,
+        supervision_steps: int = 2,
+        recursion: bool = True,
+        dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_positive("model.", layers=layers, inner=inner)
+        require_positive("model.", cycles=cycles, latent_steps=latent_steps, supervision_steps=supervision_steps)
+        check_heads(width, heads, rotary=True)
+        self.net = TRNTRNet(
+            self.vocab_size,
+            self.context,
+            layers,
+            heads,
+            width,
+            inner or 8 * width // 3,
+            (cycles, latent_steps, supervision_steps) if recursion else None,
+            dropout,
+            self.hparams["activation_checkpointing"],
+        )
+
+    def set_depth(
+        self, cycles: int | None = None, latent_steps: int | None = None, supervision_steps: int | None = None
+    ) -> None:
+        """Recurse more or less from now on, to trade time for loss. What is left out stays as it is."""
+        require(self.net.depth, "This model was trained with no recursion, so it has no depth to change.")
+        given = {"cycles": cycles, "latent_steps": latent_steps, "supervision_steps": supervision_steps}
+        require_positive("", **given)
+        self.hparams.update({name: value for name, value in given.items() if value is not None})
+        self.net.depth = self.hparams["cycles"], self.hparams["latent_steps"], self.hparams["supervision_steps"]
+
+    def output_heads(self) -> list[nn.Module]:
+        return [self.net.head]
+
+    def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
+        steps, targets = self.net(batch["input_ids"], every_step=True).unbind(), batch["targets"]
+        losses = [self._mean_loss(logits, targets, "mean") for logits in steps]
+        values = {"loss": torch.stack(losses).mean()}
+        if logged:
+            values["accuracy"] = token_accuracy(steps[-1], targets)
+            values |= {f"supervision_loss/{number}": loss for number, loss in enumerate(losses, start=1)}
+        return values

@@ -1,0 +1,58 @@
+"""Starts a new run from the weights of another model."""
+
+import inspect
+import os
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from ..callbacks.run_settings import check_shapes
+from ..core.errors import require
+from ..core.messages import say
+from ..core.run_folder import StrPath
+from ..core.tokenizer import Tokenizer
+from ..lit_models import BaseModule
+from .foreign_weights import open_source
+from .trained import saved_tokenizer
+
+
+def take_shape(arguments: MutableMapping[str, Any], model_class: type, saved: Mapping[str, Any]) -> None:
+    """Give a model the saved settings that make it the same network, wherever it was left at its default."""
+    about_training = {*inspect.signature(BaseModule).parameters, *getattr(model_class, "tunable_settings", ())}
+    parameters = inspect.signature(model_class).parameters
+    for name, value in saved.items():
+        default = parameters[name].default if name in parameters else None
+        if name in arguments and name not in about_training and arguments[name] == default:
+            arguments[name] = value
+
+
+class InitFrom(Callback):
+    """A run that has a checkpoint of its own resumes instead."""
+
+    def __init__(self, source: StrPath) -> None:
+        self.source = source
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path:
+            if trainer.is_global_zero:
+                say(f"--init_from {self.source} is not used: this run has a checkpoint of its own.")
+            return
+        source = open_source(os.fspath(self.source))
+        theirs, ours = saved_tokenizer(source.checkpoint), getattr(pl_module, "tokenizer", None)
+        require(
+            not (theirs and isinstance(ours, Tokenizer)) or theirs.vocabulary == ours.vocabulary,
+            f"The data has another vocabulary than {source.name} was trained on. Give --data.path the raw text, "
+            "which is then tokenized to match.",
+        )
+        check_shapes(source.checkpoint["state_dict"], pl_module, source.name)
+        saved = source.checkpoint.get("hyper_parameters", {})
+        for name in getattr(pl_module, "shapeless_settings", ()):
+            require(
+                saved.get(name, pl_module.hparams[name]) == pl_module.hparams[name],
+                f"{source.name} was trained with --model.{name} {saved.get(name)}, not {pl_module.hparams[name]}. "
+                "Its weights would fit and mean something else, so give the same value.",
+            )
+        pl_module.load_state_dict(source.checkpoint["state_dict"], strict=pl_module.strict_loading)
+        if trainer.is_global_zero:
+            say(" ".join([f"Starting from the weights of {source}.", *source.notes]))

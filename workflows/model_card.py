@@ -1,0 +1,49 @@
+"""The README.md of an export."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_USES = {
+    "GPT": 'litrig generate FOLDER --prompt "Once"',
+    "TRNTR": 'litrig generate FOLDER --prompt "Once"',
+    "MusicTransformer": "litrig generate FOLDER --out piece.mid",
+    "Conformer": "litrig forecast FOLDER bars.csv",
+    "GraphMERT": "litrig complete FOLDER --text TEXT --head WORD --relation NAME",
+}
+_HEADINGS = {
+    "test": "The whole test split",
+    "validate": "The whole validation split",
+    "fit": "The last validation during training, on a fixed sample",
+}
+
+
+def _code(value: object) -> str:
+    """A user's text, such as a relation's name, stays text in a table's cell."""
+    return "`" + re.sub(r"[`|\s]+", " ", str(value)) + "`"
+
+
+def _table(first: str, rows: Mapping[str, object]) -> list[str]:
+    return [f"| {first} | value |", "|---|---|", *(f"| {_code(name)} | {value} |" for name, value in rows.items()), ""]
+
+
+def model_card(export: Mapping[str, Any], parameters: int, is_gpt2: bool) -> str:
+    """From the ``litrig`` part of an export's config.json."""
+    kind = export["model_class"].rpartition(".")[2]
+    library = ["library_name: transformers", "pipeline_tag: text-generation"] if is_gpt2 else ["library_name: litrig"]
+    lines = ["---", *library, "tags:", "- litrig", "---", "", f"# {kind}", ""]
+    precision = "bf16" if export["bf16"] else "full precision"
+    lines += [f"{parameters:,} weights in {precision}, after {export['step']:,} training steps with litrig.", ""]
+    lines += ["    " + _USES.get(kind, "litrig.workflows.load(FOLDER, model_class)"), ""]
+    if is_gpt2:
+        lines += ["It also opens in transformers' `AutoModelForCausalLM`.", ""]
+    lines += ["## Metrics", ""]
+    if not export["metrics"]:
+        lines += ["None were measured for these weights.", ""]
+    elif export["bf16"]:
+        lines += ["Measured before the weights were rounded to bf16.", ""]
+    for verb, measured in export["metrics"].items():
+        values = {name: "not finite" if v is None else f"{v:.4f}" for name, v in measured["values"].items()}
+        lines += [f"{_HEADINGS[verb]}, of {_code(measured['data'])}:", "", *_table("metric", values)]
+    settings = {name: _code(value) for name, value in export["settings"].items() if value is not None}
+    return "\n".join([*lines, "## Settings", "", *_table("setting", settings)])
