@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo lint test test-full test-hub
+.PHONY: install demo lint test test-full test-hub test-gpu
 
 install: $(INSTALLED)
 
@@ -31,3 +31,6 @@ test-full: test
 
 test-hub: install
 	$(BIN)/pytest -m hub
+
+test-gpu: install
+	$(BIN)/pytest -m gpu

@@ -68,7 +68,7 @@ class PieceWindows(TokenWindows):
         latest = -(-max(self._targets[piece] - self.context, 0) // period)
         # Drawn past both ends and pulled back, or a piece's opening and close would hardly ever be seen.
         margin = self.context // (2 * period)
-        ids = self._window(piece, period * np.clip(random.integers(-margin, latest + margin + 1), 0, latest))
+        ids = self._window(piece, period * int(np.clip(random.integers(-margin, latest + margin + 1), 0, latest)))
         ids = self.vocabulary.transposed(ids, int(random.integers(-self.transpose, self.transpose + 1)))
         if self.time_stretch:
             ids = self.vocabulary.stretched(ids, 1 + random.uniform(-self.time_stretch, self.time_stretch))

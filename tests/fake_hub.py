@@ -78,6 +78,7 @@ class FakeHub(ThreadingHTTPServer):
 _REPO = r"(?P<repo>[^/]+/[^/]+?)"
 _ROUTES = {
     "create": r"POST /api/repos/create",
+    "card": r"POST /api/validate-yaml",
     "auth": rf"GET /api/models/{_REPO}/auth-check/write",
     "preupload": rf"POST /api/models/{_REPO}/preupload/main",
     "batch": rf"POST /{_REPO}\.git/info/lfs/objects/batch",
@@ -139,6 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
             raise RefusalError(403, QUOTA_MESSAGE)
         if route == "unknown":
             raise RefusalError(404, "No such route")
+        if route == "card":
+            return {"warnings": [], "errors": []}
         if route != "put" and token not in (TOKEN, READ_TOKEN):
             raise RefusalError(401, "Invalid credentials in Authorization header")
         if token == READ_TOKEN and route in ("create", "auth", "preupload", "batch", "commit", "delete"):

@@ -4,6 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 from tests.inputs import synthetic_text
 from tests.processes import ROOT
 
@@ -16,10 +18,20 @@ def test_the_readmes_commands(litrig):
     assert printed[-1].startswith("ROMEO:")
 
 
-def test_the_python_examples():
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL):
+@pytest.mark.parametrize(("page", "runs"), [("python", ["demo", "line"]), ("adding-a-model", ["bigram"])])
+def test_the_python_examples(page, runs):
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL):
         exec(example, {"__name__": "example"})
-    assert [path.parts[1] for path in sorted(Path().glob("runs/*/checkpoints/last.ckpt"))] == ["demo", "line"]
+    assert [path.parts[1] for path in sorted(Path().glob("runs/*/checkpoints/last.ckpt"))] == runs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["graphmert", "trntr", "music"])
+def test_a_models_demo_commands(litrig, page):
+    commands = re.findall(r"^    litrig (.*-demo.*)$", (ROOT / "docs" / f"{page}.md").read_text(), re.MULTILINE)
+    assert len(commands) >= 3
+    for command in commands:
+        litrig(*shlex.split(command), *(["--trainer.max_steps=10"] if command.startswith("fit") else []))
 
 
 def test_links_between_pages():

@@ -63,7 +63,7 @@ def complete(
     require(model.net.tail_head, f"{run} was trained to predict relations only. Train with --data.mnm both or tail.")
     require(model.tokenizer, f"{run} was not trained on ChainGraphs, so its tokenizer is not known.")
     masker = Masker(model.tokenizer)
-    graphs = [_laid_out(*query, where, model.tokenizer, masker, model.relations) for where, query in asked]
+    graphs = [_laid_out(query, where, model.tokenizer, masker, model.relations) for where, query in asked]
     model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     rows: list[dict[str, Any]] = []
@@ -84,9 +84,8 @@ def complete(
     return rows
 
 
-def _laid_out(
-    text: str, head: str, relation: str, where: str, tokenizer: Tokenizer, masker: Masker, relations: list[str]
-) -> Arrays:
+def _laid_out(query: list[str], where: str, tokenizer: Tokenizer, masker: Masker, relations: list[str]) -> Arrays:
+    text, head, relation = query
     require(
         relation.lower() in relations, f"{where}The relation {relation!r} is unknown. Known: {', '.join(relations)}."
     )

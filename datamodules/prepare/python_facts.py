@@ -59,7 +59,7 @@ def _type_of(value: ast.AST | None) -> str | None:
     if isinstance(value, ast.Constant):
         return None if value.value is None else type(value.value).__name__
     name = _name(value) if isinstance(value, ast.Call) else None
-    return name if name and _CLASS_NAME.match(name) else _LITERAL_TYPES.get(type(value))  # type: ignore[arg-type]
+    return name if name and _CLASS_NAME.match(name) else _LITERAL_TYPES.get(type(value))
 
 
 def _targets(node: ast.AST) -> list[ast.expr]:

@@ -35,7 +35,7 @@ class Triples:
     """
 
     def __init__(self, name: str, encoding: str, relations: Sequence[str] | None) -> None:
-        rows = {}
+        rows: dict[tuple[tuple[str, ...], str, str], None] = {}
         for where, (head, relation, tail) in read_records(name, (HEAD, RELATION, TAIL), encoding):
             known = relations is None or relation.lower() in relations
             require(known, f"{where} has the unknown relation {relation!r}. Known: {', '.join(relations or ())}.")

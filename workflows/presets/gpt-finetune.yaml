@@ -12,8 +12,8 @@ data:
   class_path: litrig.datamodules.TokenFiles
   init_args:
     context: 256
-    batch_size: 4
-    fit_val_tokens: 8192
+    batch_size: 2
+    fit_val_tokens: 4096
 trainer:
-  max_steps: 200
+  max_steps: 100
   val_check_interval: 50
