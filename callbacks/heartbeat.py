@@ -4,10 +4,10 @@ import threading
 
 from lightning import LightningModule, Trainer
 
-from ..core.errors import first_line, require_positive
+from ..core.errors import require_positive
 from ..core.files import write_json
-from ..core.messages import warn
-from ..core.run_folder import RunFolder, StrPath, shown
+from ..core.run_folder import RunFolder, StrPath
+from .optional_file import OptionalFile
 from .pulse import Pulse
 
 
@@ -25,7 +25,7 @@ class Heartbeat(Pulse):
         require_positive("heartbeat.", every_seconds=every_seconds, stuck_minutes=stuck_minutes)
         self.run, self.every_seconds = RunFolder(run_dir), every_seconds
         self._running: tuple[threading.Thread, threading.Event] | None = None
-        self._has_warned = False
+        self._file = OptionalFile(self.run.heartbeat)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
@@ -56,9 +56,5 @@ class Heartbeat(Pulse):
             self._beat()
 
     def _beat(self) -> None:
-        try:
-            write_json(self.run.heartbeat, {**self.snapshot(), "interval": self.every_seconds}, durable=False)
-        except OSError as error:
-            if not self._has_warned:
-                warn(f"Cannot write {shown(self.run.heartbeat)}: {first_line(error)}. Training goes on.")
-            self._has_warned = True
+        with self._file.writing() as path:
+            write_json(path, {**self.snapshot(), "interval": self.every_seconds}, durable=False)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
@@ -11,12 +11,11 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from ..core.errors import first_line
 from ..core.history import append_row, cut_after
-from ..core.messages import warn
-from ..core.run_folder import RunFolder, StrPath, shown
+from ..core.run_folder import RunFolder, StrPath
 from ..core.steps import closes_step, is_logged
 from .fresh_metrics import FreshMetrics
+from .optional_file import OptionalFile
 from .pulse import current_shard, loss_of
 
 
@@ -38,7 +37,7 @@ class Telemetry(Callback):
         self._before_epoch_end: FreshMetrics | None = None
         self._step_loss: Any = None
         self._resumed_at: list[int] = []
-        self._is_writing = self._has_warned = False
+        self._file, self._is_writing = OptionalFile(self.run.telemetry), False
         self._start_interval()
 
     def state_dict(self) -> dict[str, Any]:
@@ -59,7 +58,8 @@ class Telemetry(Callback):
         if step:
             self._resumed_at.append(step)
         if self._is_writing:
-            self._guarded(lambda: cut_after(self.run.telemetry, self._held.get("step", step + 1) - 1))
+            with self._file.writing() as path:
+                cut_after(path, self._held.get("step", step + 1) - 1)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._batch_ended = None  # a save is no wait for data
@@ -154,15 +154,8 @@ class Telemetry(Callback):
     def _flush(self) -> None:
         if self._held and self._is_writing:
             row, self._held = self._held, {}
-            self._guarded(lambda: append_row(self.run.telemetry, row))
-
-    def _guarded(self, write: Callable[[], None]) -> None:
-        try:
-            write()
-        except OSError as error:
-            if not self._has_warned:
-                warn(f"Cannot write {shown(self.run.telemetry)}: {first_line(error)}. Training goes on.")
-            self._has_warned = True
+            with self._file.writing() as path:
+                append_row(path, row)
 
 
 def _sizes(batch: Any) -> tuple[int, int]:

@@ -44,7 +44,7 @@ def test_fit_validate_test_predict_reload_and_export(litrig, preset):
     workflows.export("run", "export")
     assert f"{expected['test/loss']:.4f}" in Path("export/README.md").read_text()
     assert str(Path.cwd()) not in Path("export/config.json").read_text()
-    (data,) = (path.rename("data") for path in Path("run/data").glob("?" * 12))
+    (data,) = (path.rename("data") for path in Path("run/data").glob("[0-9a-f]" * 12))
     shutil.rmtree("run")
     torch.testing.assert_close(workflows.load("export").state_dict(), loaded.state_dict(), rtol=0, atol=0)
     assert workflows.test("export", data={"path": data}) == pytest.approx(expected, rel=1e-6, nan_ok=True)
