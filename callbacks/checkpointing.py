@@ -6,7 +6,6 @@ epoch's end all done, with no gradient half accumulated.
 
 import math
 import os
-import re
 import time
 from pathlib import Path
 from typing import Any, Literal
@@ -24,12 +23,11 @@ from . import checkpoint_files as files
 from .checkpoint_io import write_failure
 from .fresh_metrics import FreshMetrics
 from .loop_counters import Place, step_plateau_schedulers
+from .monitors import best_mode, require_logged
 from .pulse import current_shard, loss_of
 from .ranks import largest_over_ranks, on_rank_zero
 from .resume import STATE_KEY, Resume, limits, staged_start
 from .run_settings import environment
-
-_SMALLER_IS_BETTER = re.compile("loss|perplexity|bits_per_byte|mae/")
 
 
 class Checkpointing(Callback):
@@ -64,11 +62,10 @@ class Checkpointing(Callback):
         require_positive("checkpoint.", every_minutes=every_minutes)
         require_positive("checkpoint.", every_n_steps=every_n_steps, every_n_epochs=every_n_epochs)
         require(keep_last > 0 or keep_last == -1, "--checkpoint.keep_last must be above 0, or -1 to keep all.")
-        mode = mode or ("min" if monitor is None or _SMALLER_IS_BETTER.search(monitor) else None)
-        require(mode in ("min", "max"), f"Give --checkpoint.mode min or max, to say which {monitor} is the best.")
         self.run = RunFolder(run_dir)
         self.every_minutes, self.every_n_steps, self.every_n_epochs = every_minutes, every_n_steps, every_n_epochs
-        self.keep_last, self.monitor, self.mode, self.allow_changes = keep_last, monitor, mode, allow_changes
+        self.keep_last, self.monitor, self.allow_changes = keep_last, monitor, allow_changes
+        self.mode = best_mode("checkpoint", monitor, mode)
         self.every_shard = every_shard
         self.start_from = None if start_from is None else Path(start_from).expanduser()
         self._reset()
@@ -159,10 +156,7 @@ class Checkpointing(Callback):
             return
         metrics = trainer.callback_metrics
         self._before_epoch_end = self._before_epoch_end and FreshMetrics(trainer)
-        require(
-            self.monitor in (None, *metrics) or (trainer.sanity_checking and not str(self.monitor).startswith("val")),
-            f"--checkpoint.monitor {self.monitor} is not logged. Choose one of: {', '.join(sorted(metrics))}.",
-        )
+        require_logged("checkpoint", self.monitor, trainer)
         name = self.monitor or next((name for name in ("val/loss", "val_loss") if name in metrics), None)
         if name is None or trainer.sanity_checking:
             return

@@ -1,10 +1,12 @@
 """Early stopping, counted in validations."""
 
-from typing import Any
+from typing import Any, Literal
 
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from ..core.errors import require, require_positive
+from .monitors import best_mode, require_logged
 
 
 class EarlyStop(EarlyStopping):
@@ -14,15 +16,25 @@ class EarlyStop(EarlyStopping):
         patience: That number of validations; null never stops.
         min_delta: A gain of this much or less is no improvement.
         monitor: The metric.
-        mode: min or max.
+        mode: Whether the best value is the smallest or the largest. A loss needs none.
     """
 
     def __init__(
-        self, patience: int | None = None, min_delta: float = 0.0, monitor: str = "val/loss", mode: str = "min"
+        self,
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        monitor: str = "val/loss",
+        mode: Literal["min", "max"] | None = None,
     ) -> None:
         require_positive("early_stopping.", patience=patience)
         require(min_delta >= 0, f"--early_stopping.min_delta must not be negative, not {min_delta}.")
-        super().__init__(monitor, min_delta, patience or 2**62, mode=mode, check_on_train_epoch_end=False)
+        best = best_mode("early_stopping", monitor, mode)
+        super().__init__(monitor, min_delta, patience or 2**62, mode=best, check_on_train_epoch_end=False)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            require_logged("early_stopping", self.monitor, trainer)
+        super().on_validation_end(trainer, pl_module)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Lightning's would put the saved patience over the one that was just given.

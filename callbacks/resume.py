@@ -91,7 +91,11 @@ class Resume:
         return last.get("global_step"), changes, None if source == self.run.last else str(source)
 
     def _differences(self, checkpoint: dict[str, Any]) -> settings.Differences:
-        return settings.differences(run_state(checkpoint).get("settings", {}), self.settings)
+        return self._changed_since(run_state(checkpoint).get("settings", {}))
+
+    def _changed_since(self, saved: settings.Settings) -> settings.Differences:
+        # A checkpoint that says nothing of an average was trained with none.
+        return settings.differences(saved and {"ema": None, **saved}, self.settings)
 
     def loaded(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Lightning has read the checkpoint, and has yet to restore loops and optimizers from it."""
@@ -125,7 +129,7 @@ class Resume:
             trainer.should_stop = True
 
     def _check(self, module: LightningModule) -> settings.Differences:
-        changed = settings.differences(self.saved["settings"], self.settings)
+        changed = self._changed_since(self.saved["settings"])
         settings.check_changes(changed, module, self.allow_changes, self.run)
         return changed
 

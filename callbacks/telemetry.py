@@ -36,6 +36,7 @@ class Telemetry(Callback):
         self._fresh: FreshMetrics | None = None
         self._before_epoch_end: FreshMetrics | None = None
         self._step_loss: Any = None
+        self._step_names: set[str] = set()
         self._resumed_at: list[int] = []
         self._file, self._is_writing = OptionalFile(self.run.telemetry), False
         self._start_interval()
@@ -112,6 +113,7 @@ class Telemetry(Callback):
             measured["train/loss"] = float(self._step_loss)
         self._measured, self._step_loss = {}, None
         self._start_interval()
+        self._step_names.update(logged)
         self._add(trainer, logged | measured)
         for logger in trainer.loggers:
             logger.log_metrics(measured, step=trainer.global_step)
@@ -127,8 +129,11 @@ class Telemetry(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now are the last epoch's metrics all there: the module's own on_train_epoch_end runs after ours.
-        if self._before_epoch_end and (values := self._before_epoch_end.since(trainer)):
-            self._add(trainer, values, trainer.current_epoch - 1)
+        if before := self._before_epoch_end:
+            # Lightning hands out the last logged step's values anew, and they are not this step's.
+            stale = self._step_names.difference(before.changed(trainer))
+            if values := {name: value for name, value in before.since(trainer).items() if name not in stale}:
+                self._add(trainer, values, trainer.current_epoch - 1)
         self._before_epoch_end = None
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

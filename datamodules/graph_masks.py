@@ -32,6 +32,10 @@ class Masker:
         self.token_rate, self.relation_rate, self.tail_rate = tokens, relations, tails
         self.mask = marker_ids(tokenizer)[2]
         self._is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), tokenizer.special)
+        # A word has one id after a blank and another after a bracket.
+        bare = {index: token.lstrip("Ġ▁") or token for token, index in tokenizer.vocabulary.items()}
+        self._words = np.arange(tokenizer.vocab_size)
+        self._words[list(bare)] = [tokenizer.vocabulary.get(token, index) for index, token in bare.items()]
         self._ordinary = np.flatnonzero(self._is_ordinary)
 
     def choose(self, graph: Graph, random: np.random.Generator) -> Hidden:
@@ -67,7 +71,7 @@ class Masker:
         masked = starts[spans] + span_places
         tokens = tails["tokens"][owners, leaves - firsts[owners]].astype(np.int64)
         # A leaf that repeats a masked root would give it away.
-        tokens[hidden.tails[owners] | np.isin(tokens, graph.roots[masked])] = self.mask
+        tokens[hidden.tails[owners] | np.isin(self._words[tokens], self._words[graph.roots[masked]])] = self.mask
         heads = tails["head_start"][owners, None] + np.arange((tails["head_end"] - tails["head_start"]).max(initial=1))
         whole_tails = np.where(np.arange(LEAVES) < tails["length"][:, None], tails["tokens"].astype(np.int64), IGNORE)
         return {

@@ -33,17 +33,17 @@ class CausalLM(TokenizedModule):
     Args:
         vocab_size: Number of token ids. The command line takes it from the data.
         context: The most tokens that the model sees at once. The command line takes it from the data.
+        period: Tokens in a beat, where the data fixes that. Windows begin on a beat, in generation too.
     """
 
-    #: Windows begin at multiples of this many tokens, in generation too.
-    period = 1
-
-    def __init__(self, vocab_size: int | None = None, context: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, vocab_size: int | None = None, context: int | None = None, period: int | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         if vocab_size is None or context is None:
             raise UserError(f"{type(self).__name__} needs vocab_size and context: pass **datamodule.model_settings.")
-        require_positive("model.", vocab_size=vocab_size, context=context)
-        self.vocab_size, self.context = vocab_size, context
+        require_positive("model.", vocab_size=vocab_size, context=context, period=period)
+        self.vocab_size, self.context, self.period = vocab_size, context, period or 1
         self.split_metrics = TokenMetrics()
         self._mean_loss: Callable[[Tensor, Tensor, str], Tensor] = token_losses
 
@@ -55,7 +55,7 @@ class CausalLM(TokenizedModule):
         super().setup(stage)
         datamodule = getattr(self.trainer, "datamodule", None)
         for name, needed in getattr(datamodule, "model_settings", {}).items():
-            has = self.hparams.get(name, needed)
+            has = self.hparams.get(name) or needed
             require(has >= needed, f"The data needs a {name} of {needed}, and the model's is {has}. Make them agree.")
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:

@@ -93,6 +93,7 @@ class GraphMERT(TokenizedModule):
         check_heads(shape["width"], shape["heads"], rotary=False)
         self.relations = list(relations)
         self.hparams.update(pretrained=pretrained and str(pretrained), relations=self.relations)
+        self.hparams.update({name: shape[name] for name in given})
         self.hparams["pretrained_shape"] = shape if pretrained else None
 
         encoder = GraphEncoder(

@@ -13,6 +13,8 @@ from .nets.music import MusicNet
 class MusicTransformer(CausalLM):
     """A language model of music events, with relative attention.
 
+    Where the data fixes a ``period``, each place also gets an embedding of where in the beat it is.
+
     Args:
         layers: Number of blocks.
         heads: Attention heads in a block.
@@ -22,8 +24,6 @@ class MusicTransformer(CausalLM):
         max_distance: Relative positions further back than this share one embedding; half the context by default.
         recent_tokens: Each place also gets embeddings of this many tokens before it, one table for each distance.
         dropout: Dropout on embeddings and block outputs.
-        period: Tokens in a beat, where that is fixed; each place gets an embedding of where in the beat it is.
-            The command line takes it from the data.
     """
 
     shapeless_settings = ("heads", "positions")
@@ -39,17 +39,15 @@ class MusicTransformer(CausalLM):
         max_distance: int | None = None,
         recent_tokens: int = 0,
         dropout: float = 0.0,
-        period: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require(
             positions in ("relative", "rotary", "absolute"), "--model.positions must be relative, rotary or absolute."
         )
-        require_positive("model.", layers=layers, inner=inner, max_distance=max_distance, period=period)
+        require_positive("model.", layers=layers, inner=inner, max_distance=max_distance)
         require(recent_tokens >= 0, "--model.recent_tokens must not be negative.")
         check_heads(width, heads, rotary=True)
-        self.period = period or 1
         self.net = MusicNet(
             self.vocab_size,
             self.context,

@@ -7,7 +7,7 @@ from ..core.chain_graph import LEAVES, RANKED
 from ..core.tokenizer import IGNORE
 from .nets.graph_heads import GraphMERTNet, HiddenTails, TailHead
 
-_TAILS_AT_ONCE = 32
+_BEAMS_AT_ONCE = 320
 _LEAST_CHANCE = 1e-30
 
 
@@ -32,7 +32,7 @@ def likeliest_tails(
     net: GraphMERTNet, tails: HiddenTails, special: list[int], count: int = RANKED
 ) -> tuple[Tensor, Tensor]:
     """By a beam search of that width: tokens (n, count, 7), padded with -100, and chances (n, count), best first."""
-    parts = torch.arange(len(tails.leaf), device=tails.leaf.device).split(_TAILS_AT_ONCE)
+    parts = torch.arange(len(tails.leaf), device=tails.leaf.device).split(max(1, _BEAMS_AT_ONCE // count))
     tokens, chances = zip(*(_search(net, tails[rows], special, count) for rows in parts), strict=True)
     return torch.cat(tokens), torch.cat(chances)
 
@@ -40,8 +40,8 @@ def likeliest_tails(
 def _search(net: GraphMERTNet, tails: HiddenTails, special: list[int], count: int) -> tuple[Tensor, Tensor]:
     device, rows = tails.leaf.device, torch.arange(len(tails.leaf), device=tails.leaf.device)
     best = torch.full((len(rows), count, LEAVES), IGNORE, device=device)
-    best_chances = torch.zeros(len(rows), count, device=device)
-    beams, chances = best[:, :1].clone(), torch.ones(len(rows), 1, device=device)
+    best_chances = torch.zeros(len(rows), count, dtype=torch.float32, device=device)
+    beams, chances = best[:, :1].clone(), best_chances.new_ones(len(rows), 1)
 
     def finish(beams: Tensor, chances: Tensor) -> None:
         best_chances[rows], kept = torch.cat([best_chances[rows], chances], dim=1).topk(count)

@@ -67,3 +67,11 @@ def test_early_stopping_counts_validations_and_takes_a_new_patience(litrig, toke
     assert "Stopped early at step 15" in litrig(*args, "--early_stopping.patience=2")
     assert "already finished" in litrig(*args, "--early_stopping.patience=2")
     assert "Stopped early at step 25" in litrig(*args, "--early_stopping.patience=4", "--trainer.max_steps=101")
+
+
+@pytest.mark.parametrize(
+    ("monitor", "message"), [("val/accuracy", "Give --early_stopping.mode"), ("val_loss", "not logged")]
+)
+def test_early_stopping_names_a_doubtful_monitor(litrig, tokens, monitor, message):
+    args = gpt_args(tokens, "run", "--early_stopping.patience=1", f"--early_stopping.monitor={monitor}")
+    assert message in litrig(*args, status=2)

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from litrig import workflows
+from litrig.core.tokenizer import Tokenizer
 from litrig.datamodules import ChainGraphs
 from litrig.datamodules.graph_baselines import Baselines
 from litrig.datamodules.graph_masks import Hidden, Masker, shuffled
@@ -23,6 +24,7 @@ from litrig.lit_models import GraphMERT
 from litrig.lit_models.graph_metrics import GraphMetrics, ranking_sums
 from litrig.lit_models.nets.graphmert import path_lengths
 from litrig.lit_models.tails import likeliest_tails, tail_losses
+from litrig.workflows.completion import spelled
 from tests.dense_graphmert import dense_mlm_loss, dense_relation_loss, dense_states, densified
 from tests.inputs import synthetic_code
 
@@ -223,3 +225,25 @@ def test_complete(litrig, trained):
 def test_complete_names_what_is_wrong(litrig, trained, args, message):
     Path("queries.jsonl").write_text("\n".join(json.dumps({"text": "a", "head": h, "relation": "calls"}) for h in "ab"))
     assert message in litrig("complete", trained, *args, status=2)
+
+
+def test_a_leaf_does_not_give_away_a_masked_word_that_is_spelled_without_its_blank():
+    tokenizer = Tokenizer.of_names(["<s>", "</s>", "<mask>", "self", "Ġself", "Ġother"])
+    chunk = Chunk([0, 3, 5, 1])
+    chunk.hang(range(2, 3), 0, [4, 5])
+    graph, none = Graph(np.array(chunk.roots), np.array(chunk.tails, tail_type("<u2"))), np.array([False])
+    laid = Masker(tokenizer).lay_out(graph, Hidden(np.array([0, 2, 5, 1]), np.array([[1, 2]]), none, none), 1)
+    assert laid["tokens"].tolist() == [0, 2, 5, 1, 2, 5]
+
+
+def test_a_tail_is_spelled_as_in_the_text_or_without_stray_blanks():
+    assert spelled("COVID - 19", "Of COVID-19, a - b") == "COVID-19"
+    assert spelled("a - b", "Of COVID-19, a - b") == "a - b"
+    assert spelled("os . path", "") == "os.path"
+    assert spelled("Crohn ' s disease", "") == "Crohn's disease"
+
+
+def test_it_trains_and_validates_in_pure_bf16(graphs):
+    module, batch = model_and_batch(graphs)
+    module.bfloat16().training_values(batch, True)["loss"].backward()
+    assert module.likeliest_tails(module(batch), batch)[1].isfinite().all()

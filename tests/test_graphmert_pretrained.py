@@ -90,3 +90,15 @@ def test_roberta_base_keeps_nine_tenths_of_its_accuracy_before_any_training():
     print(f"GraphMERT {right[0] / masked:.3f}, RoBERTa {right[1] / masked:.3f}, of {masked} masked tokens")
     assert right[1] / masked > 0.25
     assert right[0] >= 0.9 * right[1]
+
+
+def test_a_run_that_started_pretrained_passes_on_its_head_count(litrig):
+    tiny_roberta("roberta")
+    common = ["--data.path=code", "--data.num_workers=0", "--data.batch_size=4", "--trainer.max_steps=1"]
+    fit = ["fit", "--config=graphmert-codebert", *common]
+    litrig(*fit, f"--model.pretrained={Path('roberta').absolute()}", "--run_dir=run")
+    assert str(Path.cwd()) not in (workflows.export("run", "export") / "config.json").read_text()
+    shape = ["--model.pretrained=null", "--model.layers=2", "--model.width=16", "--model.inner=24"]
+    again = [*fit, *shape, "--model.vocab_size=320", "--init_from=export", "--run_dir=again"]
+    assert "--model.heads 2, not 8" in litrig(*again, status=2)
+    litrig(*again, "--model.heads=2")

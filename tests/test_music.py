@@ -95,6 +95,16 @@ def test_pedal_and_tempo_survive_the_tokens():
     assert [(t.time, t.qpm) for t in back.tempos] == [(t.time, pytest.approx(t.qpm, rel=0.012)) for t in score.tempos]
 
 
+def test_a_long_pedal_on_another_track_swallows_no_press_nor_does_a_quick_change():
+    score = symusic.Score(480)
+    for presses in ([(0, 9000)], [(0, 959), (960, 958), (1920, 480)]):
+        score.tracks.append(symusic.Track())
+        score.tracks[-1].notes.append(symusic.Note(0, 480, 60 + len(presses), 80))
+        score.tracks[-1].pedals = [symusic.Pedal(*press) for press in presses]
+    pedals = scores.decode_events(scores.encode_events(score)).resample(480).tracks[0].pedals
+    assert [(pedal.time, pedal.duration) for pedal in pedals] == [(0, 940), (960, 940), (1920, 480)]
+
+
 def played_notes(path):
     """Read by another library, which also checks that each key is let go before it is pressed again."""
     total = 0

@@ -110,6 +110,12 @@ def test_text_with_triples(litrig):
     litrig("fit", "--config=graphmert-demo", "--data.path=play.txt", "--data.triples=kg.csv", "--trainer.max_steps=1")
 
 
+def test_a_head_that_is_wrapped_over_two_lines_brings_no_second_copy():
+    Path("a.txt").write_text("A heart attack, or Heart\nattack.")
+    Path("kg.csv").write_text("heart attack,causes,pain")
+    assert prepare_graphs("a.txt", "out", "kg.csv", val_fraction=0)["records"]["tails"] == 1
+
+
 CELL = st.text('ab ,;"|\té\n', min_size=1, max_size=6).map(lambda text: f"x{text}y")
 
 
@@ -141,6 +147,8 @@ def test_triples_as_people_save_them(tmp_path_factory, rows, order, separator, t
         ),
         ("kg.csv", "head,relation,tail\na,b,c,d\n", "Line 2 of kg.csv has more than 3 cells"),
         ("kg.csv", "head,relation,tail\na,,c\n", "Line 2 of kg.csv has no relation"),
+        ("kg.csv", "Source,Target,Type\na,b,c\n", [["a", "c", "b"]]),
+        ("kg.csv", "subject,object,verb\na,b,c\n", "no header with head, relation, tail"),
         ("kg.csv", "head,tail,kind\na,b,c\n", "no header with head, relation, tail"),
         ("kg.csv", 'head,relation,tail\na,b,"c\nd,e,f\n', "Cannot read kg.csv"),
         ("kg.jsonl", '{"head": "a"', "Line 1 of kg.jsonl is not JSON"),

@@ -196,3 +196,8 @@ def test_wandb_keeps_one_run_across_restarts(tokens, tmp_path):
     rows = [{item.key or item.nested_key[0]: item.value_json for item in r.history.item} for r in written]
     assert [int(row["trainer/global_step"]) for row in rows if "train/loss" in row] == list(range(1, 13))
     assert not [path for path in Path("run").rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+
+
+def test_an_epochs_end_between_logged_steps_gets_no_row_of_old_values(litrig, tokens):
+    litrig(*gpt_args(tokens, "run", "--trainer.log_every_n_steps=5"))
+    assert [(row["step"], row["epoch"]) for row in telemetry("run")] == [(5, 0), (10, 1), (12, 1)]

@@ -50,6 +50,9 @@ def test_the_card_has_only_what_was_measured_on_these_weights(litrig, tokens):
     workflows.validate("run")
     workflows.test("run", trainer={"limit_test_batches": 1})
     assert measured("first") == {"validate"}
+    workflows.validate("run", data={"context": 8})
+    assert measured("other-windows") == {"fit"}
+    workflows.validate("run")
     litrig(*gpt_args(tokens, "run", steps=10))
     assert measured("second") == {"fit"}
 
@@ -129,6 +132,9 @@ def test_what_does_not_fit_is_named(litrig, gpt2):
     torch.save(as_nanogpt(gpt2, "") | {"transformer.extra.weight": torch.ones(2)}, "extra.pth")
     options = ["--model.heads=3", "--data.tokenizer=gpt2-folder"]
     assert "transformer.extra.weight: (2,) -> absent" in litrig(*finetune("extra.pth", *options), status=2)
+    assert "is a GPT, and its weights do not fit a TRNTR" in litrig(
+        "fit", "--config=trntr-demo", "--init_from=gpt2-folder", status=2
+    )
     for content in ({"model_state": {}}, {"model_state_dict": {}, "config": argparse.Namespace()}):
         torch.save(content, "theirs.pt")
         assert "networks that litrig does not have" in litrig(*finetune("theirs.pt"), status=2)

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..datamodules.graph_masks import Arrays, Hidden, Masker, join
 from ..datamodules.graph_store import Graph, marker_ids, tail_type
 from ..datamodules.prepare.graph_chunks import TEXT_ROOTS, Chunk, covering
 from ..datamodules.prepare.records import HEAD, RELATION, read_records
-from ..datamodules.prepare.text_facts import find_head
+from ..datamodules.prepare.text_facts import find_head, words_of
 from ..lit_models import GraphMERT
 from .outputs import as_text_cell, check_new
 from .trained import load
@@ -74,7 +75,8 @@ def complete(
         for number, pairs in enumerate(zip(found.tolist(), chances.tolist(), strict=True), start=first):
             tails: Counter[str] = Counter()
             for tokens, chance in zip(*pairs, strict=True):  # several spellings in tokens may give one text
-                tails[model.tokenizer.decode([token for token in tokens if token != IGNORE]).strip()] += chance
+                tail = model.tokenizer.decode([token for token in tokens if token != IGNORE]).strip()
+                tails[spelled(tail, asked[number][1][0])] += chance
             query = {"query": number + 1, "head": asked[number][1][1], "relation": asked[number][1][2]}
             del tails[""]
             best = enumerate(tails.most_common(top_k), start=1)
@@ -101,6 +103,15 @@ def _laid_out(query: list[str], where: str, tokenizer: Tokenizer, masker: Masker
     graph = Graph(np.array(chunk.roots), np.array(chunk.tails, tail_type("<u4")))
     hidden = Hidden(graph.roots, np.zeros((0, 2), dtype=np.int64), np.array([False]), np.array([True]))
     return masker.lay_out(graph, hidden, len(relations))
+
+
+def spelled(tail: str, text: str) -> str:
+    """The default tokenizer keeps no blanks, and puts one around all punctuation. The text knows better, if it has
+    the tail; otherwise the marks that usually join words do."""
+    pattern = r"\s*".join(map(re.escape, tail.split()))
+    found = [" ".join(match.split()) for match in re.findall(pattern, text)] if " " in tail else []
+    same_words = [match for match in found if words_of(match) == words_of(tail)]
+    return same_words[0] if same_words else re.sub(r" ?([./'\u2019-]) ?", r"\1", tail)
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:

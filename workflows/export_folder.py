@@ -33,10 +33,19 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _without_folders(name: Any) -> Any:
+    """A Hub name stays whole."""
+    is_path = isinstance(name, str) and (name.count("/") > 1 or name.startswith(("/", "~", ".")) or "\\" in name)
+    return Path(name).name if is_path else name
+
+
 def write_export(checkpoint: Mapping[str, Any], folder: Path, bf16: bool, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the ``litrig`` part of its config.json."""
     ours, state = dict(checkpoint["litrig"]), checkpoint["state_dict"]
     settings = {name: value for name, value in checkpoint.get("hyper_parameters", {}).items() if name[0] != "_"}
+    bf16 = bf16 or any(weight.dtype == torch.bfloat16 for weight in state.values())
+    if "pretrained" in settings:
+        settings["pretrained"] = _without_folders(settings["pretrained"])
     definition, config = ours.pop("tokenizer", None), {}
     separator = Tokenizer(definition).separator if definition else None
     if is_gpt2 := gpt2_layout.has_gpt2_form(ours["model_class"], settings):
@@ -58,9 +67,11 @@ def write_export(checkpoint: Mapping[str, Any], folder: Path, bf16: bool, metric
         write_json(folder / "features.json", {"features": FEATURES} | {n: settings[n] for n in _FEATURE_SETTINGS})
 
     trained_with = {name: ours.get("config", {}).get(name) for name in ("seed_everything", "model", "data")}
-    if data := trained_with["data"]:
-        arguments = {name: value for name, value in data.get("init_args", {}).items() if name not in _PATHS}
-        trained_with["data"] = {**data, "init_args": arguments}
+    for part in ("model", "data"):
+        if section := trained_with[part]:
+            arguments = {n: v for n, v in section.get("init_args", {}).items() if n not in _PATHS}
+            arguments |= {n: _without_folders(arguments[n]) for n in ("pretrained", "tokenizer") if n in arguments}
+            trained_with[part] = {**section, "init_args": arguments}
     ours |= {"format": FORMAT, "step": checkpoint["global_step"], "settings": settings, "config": trained_with}
     ours |= {"bf16": bf16, "metrics": metrics}
     ours = json.loads(json.dumps(without_secrets(ours), default=str))

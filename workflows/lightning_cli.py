@@ -197,7 +197,10 @@ class RigCLI(LightningCLI):
             say(f"Using {self.trained}.")
         self.trainer.strategy.checkpoint_io = _Opened(self.trained.checkpoint)
         # Lightning asks for a path that exists, and then leaves the reading to its plugin.
-        return {"ckpt_path": self._scratch, "weights_only": True}
+        return {
+            "ckpt_path": self.trained.name if Path(self.trained.name).exists() else self._scratch,
+            "weights_only": True,
+        }
 
     def _measure(self, results: list[Any]) -> None:
         if self.trainer.is_global_zero:

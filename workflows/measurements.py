@@ -9,10 +9,16 @@ from ..callbacks.resume import run_state
 from ..core.files import read_json, write_json
 from ..core.run_folder import RunFolder
 
+#: A DataModule's arguments that change no metric, but for the path, which the card names.
+_NO_EFFECT = ("path", "batch_size", "num_workers", "cache_dir")
+
+
+def _data_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return (config.get("data") or {}).get("init_args", {})
+
 
 def _data_name(config: Mapping[str, Any]) -> str:
-    data = config.get("data") or {}
-    return PurePath(str(data.get("init_args", {}).get("path") or data.get("class_path", "its own data"))).name
+    return PurePath(str(_data_settings(config).get("path") or "its own data")).name
 
 
 def _identity(checkpoint: Mapping[str, Any]) -> list[Any]:
@@ -36,6 +42,8 @@ def record(
     """``config`` and the model's ``settings`` are those of the measurement, which may differ from the training's."""
     trained, limits = checkpoint.get("hyper_parameters", {}), config["trainer"]
     is_plain = all(settings.get(name, value) == value for name, value in trained.items())
+    before, now = (_data_settings(one) for one in (checkpoint.get("litrig", {}).get("config", {}), config))
+    is_plain &= all(now.get(name, value) == value for name, value in before.items() if name not in _NO_EFFECT)
     is_plain &= limits["limit_val_batches" if verb == "validate" else "limit_test_batches"] is None
     write_json(run.metrics / f"{verb}.json", _finite(values))
     source = {"checkpoint": _identity(checkpoint), "data": _data_name(config), "whole_and_as_trained": is_plain}

@@ -135,6 +135,8 @@ def prepare_once(
         options["relations"] = relations
     settings = {name: value.definition if isinstance(value, Tokenizer) else value for name, value in options.items()}
     files = [source] if is_url(source) or source in _DEMOS else _KINDS[kind].files(source, options)
+    if kind == "graphs" and files[0].lower().endswith(".pt"):
+        options["vocab_size"] = None  # a preset's, for the tokenizer that it would otherwise train
     if options.get("triples") and not is_url(options["triples"]):
         require(Path(options["triples"]).is_file(), f"--data.triples {options['triples']} does not exist.")
         settings["triples"] = content_digest([Path(options["triples"])])

@@ -46,7 +46,17 @@ class Resolution:
     def _origin(self) -> dict[str, Any]:
         """The trained model that the data has to suit, if there is one. A run that has begun needs no other."""
         init_from = self.options.get("init_from")
-        return (self._own or open_source(init_from).checkpoint) if self.trained or init_from else {}
+        if self.trained or not init_from or self._own:
+            return self._own if self.trained or init_from else {}
+        origin = open_source(init_from).checkpoint
+        theirs = origin.get("litrig", {}).get("model_class", "")
+        lineage = [f"{base.__module__}.{base.__qualname__}" for base in self.model_class.__mro__]
+        require(
+            theirs in lineage or not theirs.startswith("litrig.lit_models."),
+            f"--init_from {init_from} is a {theirs.rpartition('.')[2]}, and its weights do not fit a "
+            f"{self.model_class.__name__}. Give a --config of the same model.",
+        )
+        return origin
 
     def fill_in(self) -> None:
         """What belongs in the recorded config."""
@@ -66,8 +76,8 @@ class Resolution:
             saved = self._own.get("hyper_parameters", {})
             if saved.get("pretrained") == self.model.pretrained:
                 self.model.pretrained_shape = saved["pretrained_shape"]
-            elif not self._own and self.run and not self.trained:
-                self.model.pretrained_shape = None
+            elif not self._own:
+                self.model.pretrained_shape = None  # from another run's config, it would skip the weights
 
     def prepare_data(self, store: Path) -> None:
         """Raw files for a model that has been trained are prepared the way that its own were."""

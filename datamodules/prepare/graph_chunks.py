@@ -103,7 +103,7 @@ class Chunker:
         # Not in the text's order, or the root that a tail hangs on would tell where to look for it.
         for fact, head in sorted(facts, key=lambda pair: zlib.crc32(f"{pair[0].start} {pair[0].tail}".encode())):
             # A second copy of a triple would give the first away when that is hidden.
-            triple = text[fact.start : fact.end].casefold(), fact.relation, fact.tail
+            triple = "".join(text[fact.start : fact.end].casefold().split()), fact.relation, fact.tail
             if triple in hung or chunk.hang(head, fact.relation, self._tail_tokens(fact.tail)):
                 hung.add(triple)
                 tied.add(fact.key)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from ...core.errors import UserError, require
 from ...core.files import atomic_folder
-from ...core.messages import say
+from ...core.messages import say, warn
 from ...core.run_folder import StrPath
 from ...core.tokenizer import Tokenizer
 from ..graph_store import marker_ids
@@ -40,7 +40,10 @@ def graph_files(inputs: StrPath | Sequence[StrPath], triples: StrPath | None) ->
     files = list_files(inputs, lambda name: suffix_of(name) in (".py", ".pt"), ".py or .pt (text needs --triples)")
     for name in files:
         require(suffix_of(name) in (".py", ".pyi", ".pt"), f"{name} is no .py or .pt file. For text, give --triples.")
-    return [name for name in files if suffix_of(name) != ".pt"] or files
+    code = [name for name in files if suffix_of(name) != ".pt"]
+    if 0 < len(code) < len(files):
+        warn("There is Python source, so the .pt files are left out. To use those, name only them.")
+    return code or files
 
 
 def prepare_graphs(

@@ -9,13 +9,14 @@ from itertools import islice
 from typing import Any
 
 from ...core.errors import UserError, first_line, require
+from ...core.messages import say
 from .sources import read_bytes, suffix_of, text_encoding
 from .tables import errors_named
 
 MAX_BYTES = 500_000_000
-HEAD = ("head", "subject", "source", "h", "s")
-RELATION = ("relation", "predicate", "rel", "r", "p")
-TAIL = ("tail", "object", "target", "t", "o")
+HEAD = ("head", "subject", "subj", "source", "headentity", "entity1", "from", "h", "s")
+RELATION = ("relation", "predicate", "pred", "rel", "relationship", "relationtype", "type", "label", "edge", "r", "p")
+TAIL = ("tail", "object", "obj", "target", "tailentity", "entity2", "to", "t", "o")
 _TITLE_ROWS = 20
 #: Each field's accepted names, its own first.
 Fields = Sequence[Sequence[str]]
@@ -50,7 +51,9 @@ def _json_rows(text: str, name: str, fields: Fields) -> Iterator[tuple[int, list
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise UserError(f"Line {number} of {name} is not JSON ({first_line(error)}).") from error
+                raise UserError(
+                    f"Line {number} of {name} is not JSON ({first_line(error)}). Give one object a line."
+                ) from error
             if isinstance(record, dict):
                 record = [None if n is None else list(record.values())[n] for n in _columns(list(record), fields)]
             require(
@@ -73,12 +76,15 @@ def _table_rows(text: str, name: str, fields: Fields) -> Iterator[tuple[int, lis
         header: list[str] | None = tops[separator][above]
     else:
         fitting = [separator for separator, top in tops.items() if {len(row) for row in top} == {len(fields)}]
+        names = [[word for word in field if len(word) > 1] for field in fields]
         require(
-            fitting and not any(cell.lower() == field[0] for cell in tops[fitting[0]][0] for field in fields),
+            fitting and _columns(tops[fitting[0]][0], names) == [None] * len(fields),
             f"{name} has no header with {', '.join(field[0] for field in fields)}, nor just those columns in that "
             "order. Add or mend the header row.",
         )
         separator, above, header = fitting[0], -1, None
+        first = ", ".join(f"{field[0]} {cell[:40]!r}" for field, cell in zip(fields, tops[separator][0], strict=True))
+        say(f"{name} has no header that litrig knows, so its first row is read as {first}.")
     columns = _columns(header, fields) if header else range(len(fields))
     width = len(header or fields)
     try:

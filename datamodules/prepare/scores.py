@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,21 @@ def read_score(name: str) -> Any:
     return score
 
 
+def _settle_pedals(score: Any) -> None:
+    """Tracks of one instrument are merged, and so are pedals that touch: one long press would swallow all the rest."""
+    gap = -(-score.ticks_per_quarter // 24) + 1
+    for instrument in {(track.is_drum, track.program) for track in score.tracks}:
+        tracks = [track for track in score.tracks if (track.is_drum, track.program) == instrument]
+        pedals = sorted((pedal.copy() for pedal in max((t.pedals for t in tracks), key=len)), key=lambda p: p.time)
+        for pedal, following in pairwise(pedals):
+            pedal.duration = max(1, min(pedal.duration, following.time - gap - pedal.time))
+        for number, track in enumerate(sorted(tracks, key=lambda track: -len(track.notes))):
+            track.pedals = [] if number else pedals
+
+
 def encode_events(score: Any) -> list[str]:
+    score = score.copy()
+    _settle_pedals(score)
     with warnings.catch_warnings(action="ignore"):
         return _events().encode(score).tokens
 

@@ -72,7 +72,7 @@ class TailHead(nn.Module):
             follows = (previous[..., None] == tails.tokens.roll(1, 1)[:, None]) & begun
             scores = self.pointer(state) @ tails.states.mT * state.size(-1) ** -0.5 + self.continuation * follows
             pointed = scores.float().masked_fill(~tails.live[:, None], -torch.inf).softmax(-1)
-            seen = torch.cat([state, pointed @ tails.states], dim=-1)
+            seen = torch.cat([state, pointed.to(state.dtype) @ tails.states.to(state.dtype)], dim=-1)
         choices = self.choice(seen).float()
         stops_at_once = ~begun & (torch.arange(choices.size(-1), device=places.device) == self.STOP)
         return state, choices.masked_fill(stops_at_once, -torch.inf).softmax(-1), pointed

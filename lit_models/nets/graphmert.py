@@ -128,7 +128,8 @@ class GraphEncoder(nn.Module):
         bias = torch.zeros_like(grid, dtype=x.dtype).masked_fill(grid < 0, -torch.inf)[:, None, None]
         decay = None
         if self.decay is not None:
-            decay = self.decay(path_lengths(take_rows(slots, grid), take_rows(batch["tails"], grid)))[:, None]
+            decay = self.decay(path_lengths(take_rows(slots, grid), take_rows(batch["tails"], grid)))
+            decay = decay.to(x.dtype)[:, None]
         for block in self.blocks:
             x = run_block(block, self.recompute, x, grid, batch["cells"], bias, decay)
         return x

@@ -1,4 +1,4 @@
-# GraphMERT from scratch on this Python's standard library, or on your --data.path. Under 15 minutes on two cores..
+# GraphMERT from scratch on this Python's standard library, or on your --data.path. Under 15 minutes on two cores.
 model:
   class_path: litrig.lit_models.GraphMERT
   init_args:
