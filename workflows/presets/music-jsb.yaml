@@ -1,4 +1,4 @@
-# The JSB Chorales, four voices a sixteenth; give --data.path their JSON file. About 30 minutes on two cores.
+# The JSB Chorales, four voices a sixteenth; give --data.path their JSON file. About an hour of one core.
 model:
   class_path: litrig.lit_models.MusicTransformer
   init_args:
@@ -21,7 +21,6 @@ data:
     context: 256
     batch_size: 8
     transpose: 5
-    fit_val_tokens: 65536
 trainer:
   max_steps: 9000
   val_check_interval: 1000
