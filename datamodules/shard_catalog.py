@@ -19,7 +19,7 @@ from .bars import COLUMNS, VALUES, Bars, merge, milliseconds, unsorted_bars
 
 FORMAT_KEY = b"litrig.format"
 _SHARD_NAME = re.compile(r"ohlcv_\d{4}-\d{2}\.parquet")
-_ROWS_AT_ONCE = 1 << 18
+_ROWS_AT_ONCE = 1 << 17
 _ROWS_FOR_BAR_SIZE = 1000
 
 
