@@ -69,7 +69,9 @@ def complete(
 
     rows: list[dict[str, Any]] = []
     for first in range(0, len(graphs), _QUERIES_AT_ONCE):
-        batch = {k: torch.from_numpy(v).to(model.device) for k, v in join(graphs[first:][:_QUERIES_AT_ONCE]).items()}
+        batch = {
+            k: torch.from_numpy(v).to(model.device) for k, v in join(graphs[first : first + _QUERIES_AT_ONCE]).items()
+        }
         with torch.no_grad():
             found, chances = model.likeliest_tails(model(batch), batch, max(10, 2 * top_k))
         for number, pairs in enumerate(zip(found.tolist(), chances.tolist(), strict=True), start=first):

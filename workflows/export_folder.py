@@ -47,7 +47,8 @@ def write_export(checkpoint: Mapping[str, Any], folder: Path, bf16: bool, metric
     if "pretrained" in settings:
         settings["pretrained"] = _without_folders(settings["pretrained"])
     definition, config = ours.pop("tokenizer", None), {}
-    separator = Tokenizer(definition).separator if definition else None
+    tokenizer = Tokenizer(definition) if definition else None
+    separator = tokenizer.separator if tokenizer else None
     if is_gpt2 := gpt2_layout.has_gpt2_form(ours["model_class"], settings):
         state, config = gpt2_layout.to_transformers(state), gpt2_layout.transformers_config(settings, separator)
         config["dtype"] = "bfloat16" if bf16 else "float32"
@@ -59,8 +60,8 @@ def write_export(checkpoint: Mapping[str, Any], folder: Path, bf16: bool, metric
     save_file(weights, folder / WEIGHTS, {"format": "pt"})
     if definition:
         write_text(folder / TOKENIZER, definition)
-    if definition and is_gpt2:
-        end = {} if separator is None else {"eos_token": Tokenizer(definition).decode([separator])}
+    if tokenizer and is_gpt2:
+        end = {} if separator is None else {"eos_token": tokenizer.decode([separator])}
         loading = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": settings["context"]}
         write_json(folder / "tokenizer_config.json", loading | end)
     if "bar_seconds" in settings:
