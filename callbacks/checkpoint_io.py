@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from ..core.checkpoint import UNREADABLE
 from ..core.errors import RunError, UserError, first_line, require
 from ..core.files import atomic_file
 from ..core.run_folder import FORMAT, check_format, shown
@@ -31,7 +32,7 @@ def read_checkpoint(path: Path, lazily: bool = True) -> dict[str, Any]:
             f"{shown(path)} holds more than tensors and plain values, and litrig runs no code from a file. "
             "Keep only plain values in hyperparameters and callback state."
         ) from error
-    except (RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError) as error:
+    except UNREADABLE as error:
         raise UserError(f"{shown(path)} is damaged, or is no checkpoint. Use another of the run's.") from error
     require(isinstance(checkpoint, dict) and "state_dict" in checkpoint, f"{shown(path)} is no Lightning checkpoint.")
     check_format(checkpoint.get("litrig", {}).get("format", FORMAT), shown(path))

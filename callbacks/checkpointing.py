@@ -14,10 +14,11 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 
+from ..core.checkpoint import stamp
 from ..core.errors import RunError, require, require_positive
 from ..core.files import PARTIAL
 from ..core.messages import log, say
-from ..core.run_folder import FORMAT, RunFolder, StrPath, shown
+from ..core.run_folder import RunFolder, StrPath, shown
 from ..core.steps import is_logged, opens_step
 from . import checkpoint_files as files
 from .checkpoint_io import write_failure
@@ -95,8 +96,7 @@ class Checkpointing(Callback):
         return self._state_to_save
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        model_class = f"{type(pl_module).__module__}.{type(pl_module).__qualname__}"
-        checkpoint.setdefault("litrig", {}).update(format=FORMAT, model_class=model_class)
+        stamp(checkpoint, pl_module)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":

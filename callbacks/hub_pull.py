@@ -1,6 +1,5 @@
 """Before the first step: check the repository, and bring the run back if the Hub has more of it."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ from ..core.hub import CorruptDownload, HubFolder, is_refusal, reason, status_co
 from ..core.messages import say, warn
 from ..core.run_folder import RunFolder
 from . import checkpoint_files as files
-from .checkpoint_io import is_whole, read_checkpoint
+from .checkpoint_io import read_checkpoint
 from .resume import run_state
 
 T = TypeVar("T")
@@ -102,9 +101,12 @@ def pull_if_later(hub: HubFolder, run: RunFolder, revision: str, manifest: dict[
     remote = manifest["files"]
     if LAST not in remote:
         return
-    with contextlib.suppress(UserError):  # none opens: the Hub's is then the only one
+    try:
         files.repair_last(run)
-    local = position(read_checkpoint(run.last)) if run.last.exists() and is_whole(run.last) else None
+        has_whole = run.last.exists()
+    except UserError:  # none opens: the Hub's is then the only one
+        has_whole = False
+    local = position(read_checkpoint(run.last)) if has_whole else None
     if local is not None and local >= manifest["position"]:
         return
     step = manifest["position"][1]

@@ -1,13 +1,12 @@
 """Keeps a run on the Hugging Face Hub, so that it outlives its machine."""
 
 import os
-import re
 from typing import Any
 
 from lightning import LightningModule, Trainer
 
 from ..core.errors import Stopped, require, require_positive
-from ..core.hub import HubFolder, reason
+from ..core.hub import HubFolder, is_repo_id, reason
 from ..core.messages import say, warn
 from ..core.run_folder import RunFolder, StrPath
 from .hub_pull import LAST, Unreachable, open_repository, patiently, pull_if_later, read_remote
@@ -50,7 +49,7 @@ class HubSync(Pulse):
         super().__init__()
         self.run, self.repo_id = RunFolder(run_dir), repo_id or os.environ.get(REPO_VARIABLE, "")
         require(
-            re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.repo_id, re.ASCII),
+            is_repo_id(self.repo_id),
             f"--hub.repo_id (or {REPO_VARIABLE}) must be OWNER/NAME, not {self.repo_id!r}.",
         )
         require_positive("hub.", status_minutes=status_minutes, timeout_seconds=timeout_seconds)

@@ -9,6 +9,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from ..core.datamodule import from_datamodule
 from ..core.errors import Stopped, first_line
 from ..core.health import this_process
 from ..core.secrets import redact
@@ -24,9 +25,25 @@ def loss_of(outputs: Any) -> Tensor | None:
     return loss.detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None
 
 
+class StepLoss:
+    """A step's loss, summed over its micro-batches on the device."""
+
+    def __init__(self) -> None:
+        self._sum: Tensor | None = None
+
+    def add(self, outputs: Any) -> None:
+        if (loss := loss_of(outputs)) is not None:
+            self._sum = loss if self._sum is None else self._sum + loss
+
+    def take(self) -> float | None:
+        """Reads it back, and starts the next. None if no loss was added."""
+        total, self._sum = self._sum, None
+        return None if total is None else float(total)
+
+
 def current_shard(trainer: Trainer) -> str | None:
     """What a streaming DataModule is reading, if it has a ``current_shard``."""
-    return getattr(getattr(trainer, "datamodule", None), "current_shard", None)
+    return from_datamodule(trainer, "current_shard")
 
 
 class Pulse(Callback):
@@ -41,7 +58,7 @@ class Pulse(Callback):
         self.loss: float | None = None
         self._error: str | None = None
         self._shard: str | None = None
-        self._step_loss: Any = None
+        self._step_loss = StepLoss()
         self._step_times: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW_STEPS)
         self._rate: float | None = None
         self._last_progress, self._longest_wait = time.time(), 0.0
@@ -86,22 +103,21 @@ class Pulse(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.state, self.step, self.total_steps = "running", trainer.global_step, total_steps(trainer)
         self._step_times.clear()
-        self._step_loss = None
+        self._step_loss = StepLoss()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._progressed("training")
         closes = closes_step(trainer, batch_idx)
-        if is_logged(trainer, trainer.global_step + (not closes)) and (loss := loss_of(outputs)) is not None:
-            self._step_loss = loss if self._step_loss is None else self._step_loss + loss
+        if is_logged(trainer, trainer.global_step + (not closes)):
+            self._step_loss.add(outputs)
         if not closes:
             return
         self.step, self.total_steps = trainer.global_step, total_steps(trainer)
         self._shard = current_shard(trainer)
-        if self._step_loss is not None:
-            value, self._step_loss = float(self._step_loss), None
-            self.loss = value if math.isfinite(value) else None
+        if (loss := self._step_loss.take()) is not None:
+            self.loss = loss if math.isfinite(loss) else None
         now = time.perf_counter()
         if self._step_times:
             then, step_then = self._step_times[0]

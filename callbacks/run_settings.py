@@ -9,6 +9,7 @@ import lightning
 import torch
 from lightning import LightningModule, Trainer
 
+from ..core.checkpoint import own_settings
 from ..core.errors import UserError, require
 from ..core.secrets import without_secrets
 from ..core.steps import run_seed
@@ -37,10 +38,10 @@ def _plain(value: Any) -> Any:
 def model_settings(trainer: Trainer, module: LightningModule) -> Settings:
     free = getattr(module, "free_settings", ())
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    hyperparameters = without_secrets(_plain(module.hparams))
+    hyperparameters = without_secrets(_plain(own_settings(module.hparams)))
     return {
         "model": type(module).__name__,
-        **{f"model.{name}": value for name, value in hyperparameters.items() if name not in free and name[0] != "_"},
+        **{f"model.{name}": value for name, value in hyperparameters.items() if name not in free},
         "seed_everything": run_seed(),
         "batch.accumulation": trainer.accumulate_grad_batches,
         "batch.ranks": trainer.world_size,

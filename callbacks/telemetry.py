@@ -11,12 +11,13 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from ..core.datamodule import from_datamodule
 from ..core.history import append_row, cut_after
 from ..core.run_folder import RunFolder, StrPath
 from ..core.steps import closes_step, is_logged
 from .fresh_metrics import FreshMetrics
 from .optional_file import OptionalFile
-from .pulse import current_shard, loss_of
+from .pulse import StepLoss, current_shard
 
 
 class Telemetry(Callback):
@@ -35,7 +36,7 @@ class Telemetry(Callback):
         self._measured: dict[str, float] = {}
         self._fresh: FreshMetrics | None = None
         self._before_epoch_end: FreshMetrics | None = None
-        self._step_loss: Any = None
+        self._step_loss = StepLoss()
         self._step_names: set[str] = set()
         self._resumed_at: list[int] = []
         self._file, self._is_writing = OptionalFile(self.run.telemetry), False
@@ -53,7 +54,7 @@ class Telemetry(Callback):
         self._batch_ended: float | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._is_writing, self._step_loss = trainer.is_global_zero, None
+        self._is_writing, self._step_loss = trainer.is_global_zero, StepLoss()
         self._start_interval()
         step = trainer.global_step
         if step:
@@ -88,13 +89,12 @@ class Telemetry(Callback):
     ) -> None:
         if not self._is_writing:
             return
-        samples, tokens = _sizes(batch)
+        samples, tokens = from_datamodule(trainer, "count_batch", _count_batch)(batch)
         self._samples += samples * trainer.world_size
         self._tokens += tokens * trainer.world_size
         self._busy_seconds += time.perf_counter() - self._batch_started
         if self._fresh:
-            if (loss := loss_of(outputs)) is not None:
-                self._step_loss = loss if self._step_loss is None else self._step_loss + loss
+            self._step_loss.add(outputs)
             if closes_step(trainer, batch_idx):
                 self._record_step(trainer, self._fresh.since(trainer))
         if trainer.is_last_batch:
@@ -109,9 +109,9 @@ class Telemetry(Callback):
         measured["memory_gb"] = psutil.Process().memory_info().rss / 1e9
         if trainer.strategy.root_device.type == "cuda":
             measured["gpu_peak_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
-        if self._step_loss is not None and "train/loss" not in logged:
-            measured["train/loss"] = float(self._step_loss)
-        self._measured, self._step_loss = {}, None
+        if (loss := self._step_loss.take()) is not None and "train/loss" not in logged:
+            measured["train/loss"] = loss
+        self._measured = {}
         self._start_interval()
         self._step_names.update(logged)
         self._add(trainer, logged | measured)
@@ -163,10 +163,8 @@ class Telemetry(Callback):
                 append_row(path, row)
 
 
-def _sizes(batch: Any) -> tuple[int, int]:
-    """The samples and tokens in a batch; 0 for what cannot be told."""
-    if isinstance(batch, Mapping) and "grid" in batch and "tokens" in batch:
-        return len(batch["grid"]), len(batch["tokens"])
+def _count_batch(batch: Any) -> tuple[int, int]:
+    """The samples and tokens in a batch, for a DataModule with no ``count_batch``; 0 for what cannot be told."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if isinstance(ids, torch.Tensor):
         return len(ids), ids.numel()

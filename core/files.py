@@ -110,14 +110,18 @@ def natural_key(name: object) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(name)))]
 
 
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def content_digest(paths: Sequence[Path]) -> str:
     """Identify files by content, not by name or place. Past 1 GiB in all, evenly spaced blocks stand for them."""
     sizes = [path.stat().st_size for path in paths]
     stride = _DIGEST_BLOCK * max(1, -(-sum(sizes) // _DIGEST_BUDGET))
-    digest = hashlib.sha256(repr(sizes).encode())
+    running = hashlib.sha256(repr(sizes).encode())
     for path, size in zip(paths, sizes, strict=True):
         with path.open("rb") as file:
             for offset in range(0, size, stride):
                 file.seek(offset)
-                digest.update(file.read(_DIGEST_BLOCK))
-    return digest.hexdigest()[:16]
+                running.update(file.read(_DIGEST_BLOCK))
+    return running.hexdigest()[:16]

@@ -1,16 +1,18 @@
 """One run's folder in a Hub repository, and the few calls that litrig makes to it."""
 
+import contextlib
 import hashlib
 import io
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 from . import stop
-from .errors import RunError, Stopped, UserError, first_line
+from .errors import RunError, Stopped, UserError, first_line, require
 from .files import atomic_file
 from .run_folder import check_format
 
@@ -45,6 +47,33 @@ def reason(error: BaseException) -> str:
             return f"{status_code(cause)}: {message}".rstrip(".")
         cause = cause.__cause__
     return " ".join(str(error).split())[:300].rstrip(".") or first_line(error)
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """For calls that are not retried: a refusal is the user's to mend, and anything else an outage."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the client has classes of its own for each layer
+        if is_refusal(error):
+            raise UserError(f"Cannot {action} ({reason(error)}). Check the name and HF_TOKEN.") from error
+        raise RunError(f"Cannot {action} ({reason(error)}). Try again later.") from error
+
+
+def is_repo_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
+
+
+def split_address(address: str) -> tuple[str, str]:
+    """The repository and the run's name, which is empty for an export, of hf://OWNER/REPO[/RUN]."""
+    parts = address.removeprefix("hf://").strip("/").split("/")
+    require(
+        len(parts) <= 3 and is_repo_id("/".join(parts[:2])),
+        f"{address} must be hf://OWNER/REPO/RUN for a run's backup, or hf://OWNER/REPO for an export.",
+    )
+    return "/".join(parts[:2]), "".join(parts[2:])
 
 
 def _keep_session_out_of_forks() -> None:

@@ -13,6 +13,10 @@ def run_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
+def is_fitting(trainer: "Trainer | None") -> bool:
+    return trainer is not None and trainer.state.fn == "fit"
+
+
 def opens_step(trainer: "Trainer", batch_idx: int) -> bool:
     return batch_idx % trainer.accumulate_grad_batches == 0
 

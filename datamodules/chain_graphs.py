@@ -10,6 +10,7 @@ from lightning import LightningDataModule
 
 from ..core.errors import require, require_positive
 from ..core.files import content_digest
+from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
 from .graph_baselines import Baselines
 from .graph_masks import Masker, join, shuffled
@@ -115,6 +116,10 @@ class ChainGraphs(LightningDataModule):
         relations = self.store.meta["relations"]
         return {"vocab_size": self.tokenizer.vocab_size, "relations": relations, "mnm": self.hparams["mnm"]}
 
+    def count_batch(self, batch: dict[str, Any]) -> tuple[int, int]:
+        """Its graphs and live slots, for telemetry's rates."""
+        return len(batch["grid"]), len(batch["tokens"])
+
     def graphs(self, split: str) -> MaskedGraphs:
         baselines = None if split == "train" else Baselines(self.store.read("counts.json"), self.tokenizer)
         return MaskedGraphs(self.store, split, self.masker, baselines)
@@ -123,7 +128,7 @@ class ChainGraphs(LightningDataModule):
         return TrainLoader(self.graphs("train"), self.trainer, self.batch_size, self.num_workers)
 
     def val_dataloader(self) -> EvalLoader:
-        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        fitting = is_fitting(self.trainer)
         return self._eval_loader(self.graphs("val"), self.hparams["fit_val_graphs"] if fitting else None)
 
     def test_dataloader(self) -> EvalLoader:

@@ -1,7 +1,6 @@
 """Blocks: a shard, or several small ones, sorted once with its features into files that workers and ranks map."""
 
 import contextlib
-import hashlib
 import json
 import shutil
 import tempfile
@@ -19,7 +18,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from ..core.errors import RunError, first_line
-from ..core.files import atomic_folder, remove_partials
+from ..core.files import atomic_folder, digest, remove_partials
 from ..core.messages import say
 from ..core.run_folder import FORMAT
 from .bar_features import FEATURES, MEMORY_BARS, WARM_UP_BARS, bar_features
@@ -73,7 +72,7 @@ class Block:
     def key(self) -> str:
         files = [[(s.name, s.digest, s.version) for s in group] for group in (self.shards, self.history)]
         facts = FORMAT, files, self.start, self.end, self.is_last, self.settings
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        return digest(repr(facts).encode())
 
 
 def plan_blocks(

@@ -1,6 +1,5 @@
 """The DataModule of the Conformer."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime
@@ -12,9 +11,9 @@ import pyarrow.compute as pc
 from lightning import LightningDataModule
 
 from ..core.errors import UserError, require, require_positive
-from ..core.files import read_json, write_json
+from ..core.files import digest, read_json, write_json
 from ..core.messages import say
-from ..core.steps import run_seed
+from ..core.steps import is_fitting, run_seed
 from .bar_features import FEATURES
 from .bars import bar_size_text, time_text
 from .loader import EvalLoader, TrainLoader
@@ -202,9 +201,9 @@ class MarketShards(LightningDataModule):
         blocks, counts = [b for b, count in zip(blocks, counts, strict=True) if count], list(filter(None, counts))
         require(blocks, "The chosen --data.tickers have no bars in the train split.")
         content = [(shard.name, shard.digest) for block in blocks for shard in block.shards]
-        digest = hashlib.sha256(repr((content, blocks[0].settings)).encode()).hexdigest()[:16]
+        windows = digest(repr((content, blocks[0].settings)).encode())
         mix, (start, end) = self.hparams["mix_shards"], map(time_text, self.spans["train"])
-        fingerprint = f"{start} to {end}, {mix} shards mixed, content and windows {digest}"
+        fingerprint = f"{start} to {end}, {mix} shards mixed, content and windows {windows}"
         self._training_windows = MixedWindows(blocks, counts, self._cache(), mix, run_seed(), fingerprint)
         self._train = TrainLoader(
             self._training_windows, self.trainer, self.batch_size, self.num_workers, shuffle=False
@@ -212,7 +211,7 @@ class MarketShards(LightningDataModule):
         return self._train
 
     def val_dataloader(self) -> EvalLoader:
-        if self.trainer is None or self.trainer.state.fn != "fit":
+        if not is_fitting(self.trainer):
             return self._whole("val")
         blocks, limit = self._blocks("val"), self.hparams["fit_val_windows"]
         blocks = [block for block in blocks if self._quota(block)] or blocks

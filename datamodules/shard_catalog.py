@@ -1,6 +1,5 @@
 """The monthly Parquet shards in a folder or at a URL, known by their footers alone."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
 
 from ..core.errors import RunError, UserError, first_line, require
+from ..core.files import digest
 from ..core.run_folder import FORMAT, check_format
 from .bars import COLUMNS, VALUES, Bars, merge, milliseconds, unsorted_bars
 
@@ -98,8 +98,8 @@ def _read_footer(url: str, version: str) -> Shard | None:
         span = pc.min_max(milliseconds(ends)).as_py()
         chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
         facts = [(c.total_compressed_size, c.statistics and (c.statistics.min, c.statistics.max)) for c in chunks]
-    digest = hashlib.sha256(str([(size, ends and tuple(map(str, ends))) for size, ends in facts]).encode())
-    return Shard(url, footer.num_rows, span["min"], span["max"], digest.hexdigest()[:16], version)
+    content = digest(str([(size, ends and tuple(map(str, ends))) for size, ends in facts]).encode())
+    return Shard(url, footer.num_rows, span["min"], span["max"], content, version)
 
 
 def bar_size_of(shards: Sequence[Shard]) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 from lightning import LightningDataModule
 
 from ..core.errors import UserError, require, require_positive
+from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
 from .loader import EvalLoader, TrainLoader
 from .music_vocabulary import CHORALE_PERIOD, is_chorale, is_music
@@ -137,7 +138,7 @@ class TokenFiles(LightningDataModule):
         return TrainLoader(self.windows("train"), self.trainer, self.batch_size, self.num_workers)
 
     def val_dataloader(self) -> EvalLoader:
-        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        fitting = is_fitting(self.trainer)
         return self._eval_loader("val", -(-self.hparams["fit_val_tokens"] // self.context) if fitting else None)
 
     def test_dataloader(self) -> EvalLoader:

@@ -14,7 +14,7 @@ from ..core.files import natural_key
 from ..core.run_folder import check_format
 from ..core.tokenizer import Tokenizer
 
-META = "meta.json"
+META, KIND = "meta.json", "litrig-tokens"
 SHARD_SUFFIXES = (".bin", ".npy")
 SPLIT_WORDS = {
     "train": "train",
@@ -94,7 +94,7 @@ def _read_meta(path: Path) -> dict[str, Any]:
         meta = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({first_line(error)}). Copy or prepare the folder again.") from error
-    if not isinstance(meta, dict) or meta.get("kind") != "litrig-tokens":
+    if not isinstance(meta, dict) or meta.get("kind") != KIND:
         return {}
     check_format(meta["format"], path.parent)
     return meta

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 
+from ..core.checkpoint import stamp
 from ..core.errors import require, require_positive
 from ..core.run_folder import FORMAT, check_format
 from ..core.steps import closes_step, is_logged
@@ -206,11 +207,8 @@ class BaseModule(LightningModule):
             clip(parameters, limit, foreach=self.device.type == "cpu" or None)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault("litrig", {}).update(
-            format=FORMAT,
-            model_class=f"{type(self).__module__}.{type(self).__qualname__}",
-            schedule_length=self._schedule_length,
-        )
+        stamp(checkpoint, self)
+        checkpoint["litrig"]["schedule_length"] = self._schedule_length
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = checkpoint.get("litrig", {})

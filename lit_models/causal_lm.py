@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
 from ..core.tokenizer import IGNORE
 from .base import Batch, TrainingValues
@@ -53,8 +54,7 @@ class CausalLM(TokenizedModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        datamodule = getattr(self.trainer, "datamodule", None)
-        for name, needed in getattr(datamodule, "model_settings", {}).items():
+        for name, needed in from_datamodule(self.trainer, "model_settings", {}).items():
             has = self.hparams.get(name) or needed
             require(has >= needed, f"The data needs a {name} of {needed}, and the model's is {has}. Make them agree.")
 

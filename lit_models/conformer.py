@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
 from ..core.messages import warn
 from .base import BaseModule, Batch, TrainingValues, check_heads
@@ -83,14 +84,14 @@ class Conformer(BaseModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        for name, given in getattr(getattr(self.trainer, "datamodule", None), "model_settings", {}).items():
+        for name, given in from_datamodule(self.trainer, "model_settings", {}).items():
             own = self.hparams.get(name)
             require(own in (None, given), f"The data has {name} {given}, and the model {own}. Make them agree.")
         if stage == "fit":
             self._trained_until = self._span("train")[1]
 
     def _span(self, split: str) -> tuple[int | None, int | None]:
-        return getattr(getattr(self.trainer, "datamodule", None), "spans", {}).get(split, (None, None))
+        return from_datamodule(self.trainer, "spans", {}).get(split, (None, None))
 
     def _warn_if_trained_on(self, split: str) -> None:
         """The default cut-offs move when shards are added, and could slide back over the training bars."""

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..core.chain_graph import RANKED, ROOTS
+from ..core.chain_graph import RANKED
+from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
 from ..core.tokenizer import IGNORE, Tokenizer
 from .base import Batch, TrainingValues, check_heads
 from .graph_metrics import GraphMetrics, Sums, graph_table, ranking_sums, summed
 from .nets.graph_heads import GraphMERTNet
-from .nets.graphmert import HGAT, DecayMask, GraphEncoder, take_rows
+from .nets.graphmert import HGAT, DecayMask, GraphEncoder, is_root, take_rows
 from .roberta import Roberta
 from .tails import likeliest_tails, tail_losses
 from .tokenized import TokenizedModule
@@ -76,15 +77,10 @@ class GraphMERT(TokenizedModule):
         given = {"layers": layers, "heads": heads, "width": width, "inner": inner}
         require_positive("model.", vocab_size=vocab_size, **given)
         source = Roberta(str(pretrained)) if pretrained and not pretrained_shape else None
-        shape = (source.shape if source else pretrained_shape) or {
-            **{
-                "layers": layers or 12,
-                "heads": heads or 8,
-                "width": width or 512,
-                "inner": inner or 4 * (width or 512),
-            },
-            **{"vocab_size": vocab_size, "eps": 1e-5},
-        }
+        shape = source.shape if source else pretrained_shape
+        if not shape:
+            shape = {"layers": layers or 12, "heads": heads or 8, "width": width or 512}
+            shape |= {"inner": inner or 4 * shape["width"], "vocab_size": vocab_size, "eps": 1e-5}
         for name, value in given.items():
             require(value in (None, shape[name]), f"{pretrained} has {name} {shape[name]}. Give --model.{name} null.")
         require(
@@ -122,7 +118,7 @@ class GraphMERT(TokenizedModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        data = getattr(getattr(self.trainer, "datamodule", None), "model_settings", {})
+        data = from_datamodule(self.trainer, "model_settings", {})
         require(
             data.get("relations", self.relations) == self.relations,
             f"The data has the relations {data.get('relations')}, and the model {self.relations}. "
@@ -185,8 +181,8 @@ class GraphMERT(TokenizedModule):
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         """Each graph's ``index``, ``source`` and ``line``, and its ``embedding``: the mean state of its roots."""
         grid = batch["grid"]
-        is_root = ((grid >= 0) & (take_rows(batch["slots"], grid) < ROOTS))[..., None]
-        embeddings = (take_rows(self.net(batch), grid) * is_root).sum(1) / is_root.sum(1)
+        roots = is_root(grid, batch["slots"])[..., None]
+        embeddings = (take_rows(self.net(batch), grid) * roots).sum(1) / roots.sum(1)
         return {**{name: batch[name] for name in ("index", "source", "line") if name in batch}, "embedding": embeddings}
 
     describe_metrics = staticmethod(graph_table)

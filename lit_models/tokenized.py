@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..core.datamodule import from_datamodule
 from ..core.errors import require
 from ..core.tokenizer import Tokenizer
 from .base import BaseModule
@@ -14,7 +15,7 @@ class TokenizedModule(BaseModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        tokenizer = getattr(getattr(self.trainer, "datamodule", None), "tokenizer", None)
+        tokenizer = from_datamodule(self.trainer, "tokenizer")
         if isinstance(tokenizer, Tokenizer):
             self._adopt(tokenizer)
 

@@ -58,6 +58,16 @@ def test_raw_text_is_prepared_once_into_the_run_folder(litrig):
     assert workflows.validate("run", data={"path": "b.txt"})["val/loss"] == pytest.approx(measured["val/loss"], rel=0.3)
 
 
+def test_a_demos_data_can_be_prepared_by_name(litrig):
+    assert "1 document" in litrig("prepare", "text", "demo:text", "--tokenizer=char", "--out=data")
+    assert "demo:text is text data, and midi" in litrig("prepare", "midi", "demo:text", "--out=music", status=2)
+
+
+def test_the_wrong_verb_names_the_right_one(litrig, tokens):
+    litrig(*gpt_args(tokens, "run", steps=1))
+    assert "does not forecast. Use: litrig generate" in litrig("forecast", "run", "bars.csv", status=2)
+
+
 def test_data_of_another_vocabulary_is_not_scored(litrig, tokens, tmp_path):
     litrig(*gpt_args(tokens, "run"))
     Path("other.txt").write_text(synthetic_text(3000).upper())

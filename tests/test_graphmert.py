@@ -191,6 +191,11 @@ def test_it_learns_and_the_batch_size_changes_no_metric(trained):
     assert workflows.validate(trained, data={"batch_size": 1}) == pytest.approx(results, abs=1e-5)
 
 
+def test_telemetry_counts_graphs_and_their_live_slots(trained):
+    row = json.loads((trained / "telemetry.jsonl").read_text().splitlines()[0])
+    assert 50 < row["tokens_per_second"] / row["samples_per_second"] < 1024
+
+
 def test_predict_embeds_every_graph(trained, graphs):
     table = pq.read_table(workflows.predict(trained)).to_pydict()
     assert table["index"] == list(range(json.loads((graphs / "meta.json").read_text())["records"]["graphs"]))

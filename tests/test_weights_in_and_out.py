@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 
 from litrig import workflows
 from litrig.core.tokenizer import Tokenizer
+from litrig.workflows import foreign_weights
 from tests.inputs import synthetic_text
 from tests.projects import gpt_args, last_checkpoint
 
@@ -105,6 +107,12 @@ def test_finetuning_takes_the_shape_and_tokenizer_and_then_needs_no_source(litri
     Path("gpt2-folder").rename("gone")
     assert "Resuming at step 1" in litrig(*finetune("gpt2-folder", "--trainer.max_steps=2"))
     assert "Resuming at step 2" in litrig("fit", "--run_dir=run", "--trainer.max_steps=3")
+
+
+def test_the_source_is_read_once(litrig, gpt2):
+    with mock.patch.object(foreign_weights, "load_pretrained", wraps=foreign_weights.load_pretrained) as load:
+        litrig(*finetune("gpt2-folder"))
+    assert load.call_count == 1
 
 
 def test_a_bare_state_dict(litrig, gpt2):

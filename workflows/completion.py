@@ -1,18 +1,18 @@
 """The complete verb."""
 
-import csv
-import io
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..core.errors import require
 from ..core.files import write_text
+from ..core.messages import say
 from ..core.run_folder import StrPath
 from ..core.tokenizer import IGNORE, Tokenizer
 from ..datamodules.graph_masks import Arrays, Hidden, Masker, join
@@ -20,13 +20,20 @@ from ..datamodules.graph_store import Graph, marker_ids, tail_type
 from ..datamodules.prepare.graph_chunks import TEXT_ROOTS, Chunk, covering
 from ..datamodules.prepare.records import HEAD, RELATION, read_records
 from ..datamodules.prepare.text_facts import find_head, words_of
-from ..lit_models import GraphMERT
-from .outputs import as_text_cell, check_new
-from .trained import load
+from .outputs import check_new, csv_text
+from .trained import load_for
 
 MAX_TAILS = 100
 _QUERIES_AT_ONCE = 32
 _TEXT = ("text", "code", "sentence", "context")
+
+
+class _Query(NamedTuple):
+    text: str
+    head: str
+    relation: str
+    #: What a message about it begins with.
+    where: str = ""
 
 
 def complete(
@@ -55,41 +62,47 @@ def complete(
     require(not any(given) if queries else all(given), "Give --text, --head and --relation, or else --queries.")
     require(0 < top_k <= MAX_TAILS, f"--top_k must be from 1 to {MAX_TAILS}, not {top_k}.")
     check_new(out)
-    asked = [("", [str(value).strip() for value in (text, head, relation)])]
+    asked = [_Query(*(str(value).strip() for value in (text, head, relation)))]
     if queries:
-        asked = [(f"{at}: ", row) for at, row in read_records(os.fspath(queries), (_TEXT, HEAD, RELATION), encoding)]
+        records = read_records(os.fspath(queries), (_TEXT, HEAD, RELATION), encoding)
+        asked = [_Query(*values, where=f"{line}: ") for line, values in records]  # type: ignore[misc]
         require(asked, f"{queries} has no queries.")
-    model = load(run)
-    require(isinstance(model, GraphMERT), f"{run} is a {type(model).__name__}, which does not complete triples.")
+    model = load_for("complete", run)
     require(model.net.tail_head, f"{run} was trained to predict relations only. Train with --data.mnm both or tail.")
     require(model.tokenizer, f"{run} was not trained on ChainGraphs, so its tokenizer is not known.")
     masker = Masker(model.tokenizer)
-    graphs = [_laid_out(query, where, model.tokenizer, masker, model.relations) for where, query in asked]
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    graphs = [_laid_out(query, model.tokenizer, masker, model.relations) for query in asked]
 
     rows: list[dict[str, Any]] = []
-    for first in range(0, len(graphs), _QUERIES_AT_ONCE):
-        batch = {
-            k: torch.from_numpy(v).to(model.device) for k, v in join(graphs[first : first + _QUERIES_AT_ONCE]).items()
-        }
-        with torch.no_grad():
-            found, chances = model.likeliest_tails(model(batch), batch, max(10, 2 * top_k))
-        for number, pairs in enumerate(zip(found.tolist(), chances.tolist(), strict=True), start=first):
-            tails: Counter[str] = Counter()
-            for tokens, chance in zip(*pairs, strict=True):  # several spellings in tokens may give one text
-                tail = model.tokenizer.decode([token for token in tokens if token != IGNORE]).strip()
-                tails[spelled(tail, asked[number][1][0])] += chance
-            query = {"query": number + 1, "head": asked[number][1][1], "relation": asked[number][1][2]}
-            del tails[""]
-            best = enumerate(tails.most_common(top_k), start=1)
-            rows += [query | {"rank": rank, "tail": tail, "probability": chance} for rank, (tail, chance) in best]
+    searched = _searched(model, graphs, max(10, 2 * top_k))
+    for number, (query, candidates) in enumerate(zip(asked, searched, strict=True), start=1):
+        tails: Counter[str] = Counter()
+        for tail, chance in candidates:  # several spellings in tokens may give one text
+            tails.update({spelled(tail, query.text): chance})
+        del tails[""]
+        about = {"query": number, "head": query.head, "relation": query.relation}
+        for rank, (tail, chance) in enumerate(tails.most_common(top_k), start=1):
+            rows.append(about | {"rank": rank, "tail": tail, "probability": chance})
     if out:
         write_text(Path(out), as_csv(rows))
+        say(f"Wrote {len(rows):,} tails to {out}.")
     return rows
 
 
-def _laid_out(query: list[str], where: str, tokenizer: Tokenizer, masker: Masker, relations: list[str]) -> Arrays:
-    text, head, relation = query
+def _searched(model: Any, graphs: list[Arrays], width: int) -> Iterator[list[tuple[str, float]]]:
+    """For each graph, the tails that a beam search finds, with their probabilities."""
+    for first in range(0, len(graphs), _QUERIES_AT_ONCE):
+        arrays = join(graphs[first : first + _QUERIES_AT_ONCE])
+        batch = {name: torch.from_numpy(values).to(model.device) for name, values in arrays.items()}
+        with torch.no_grad():
+            found, chances = model.likeliest_tails(model(batch), batch, width)
+        for tails, own_chances in zip(found.tolist(), chances.tolist(), strict=True):
+            texts = (model.tokenizer.decode([token for token in tail if token != IGNORE]).strip() for tail in tails)
+            yield list(zip(texts, own_chances, strict=True))
+
+
+def _laid_out(query: _Query, tokenizer: Tokenizer, masker: Masker, relations: list[str]) -> Arrays:
+    text, head, relation, where = query
     require(
         relation.lower() in relations, f"{where}The relation {relation!r} is unknown. Known: {', '.join(relations)}."
     )
@@ -117,13 +130,7 @@ def spelled(tail: str, text: str) -> str:
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["query", "head", "relation", "rank", "tail", "probability"])
-    for row in rows:
-        head, relation, tail = (as_text_cell(row[name]) for name in ("head", "relation", "tail"))
-        writer.writerow([row["query"], head, relation, row["rank"], tail, f"{row['probability']:.6f}"])
-    return text.getvalue()
+    return csv_text(rows, {"query": "", "head": "s", "relation": "s", "rank": "", "tail": "s", "probability": ".6f"})
 
 
 def as_lines(rows: list[dict[str, Any]]) -> str:

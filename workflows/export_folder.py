@@ -10,9 +10,10 @@ import lightning
 import torch
 from safetensors.torch import load_file, save_file
 
+from ..core.checkpoint import own_settings
 from ..core.errors import UserError, first_line, require
 from ..core.files import read_json, write_json, write_text
-from ..core.run_folder import FORMAT, check_format, shown
+from ..core.run_folder import FORMAT, RunFolder, check_format, shown
 from ..core.secrets import without_secrets
 from ..core.tokenizer import Tokenizer
 from ..datamodules.bar_features import FEATURES
@@ -25,7 +26,10 @@ _FEATURE_SETTINGS = ("lookback", "horizons", "bar_seconds", "max_move", "scale_t
 
 
 def is_export(folder: Path) -> bool:
-    return folder.is_dir() and ((folder / WEIGHTS).exists() or "litrig" in read_json(folder / CONFIG))
+    """A run folder is none, even with an export's files in it."""
+    if not folder.is_dir() or RunFolder(folder).identity.exists():
+        return False
+    return (folder / WEIGHTS).exists() or "litrig" in read_json(folder / CONFIG)
 
 
 def _sha256(path: Path) -> str:
@@ -42,7 +46,7 @@ def _without_folders(name: Any) -> Any:
 def write_export(checkpoint: Mapping[str, Any], folder: Path, bf16: bool, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the ``litrig`` part of its config.json."""
     ours, state = dict(checkpoint["litrig"]), checkpoint["state_dict"]
-    settings = {name: value for name, value in checkpoint.get("hyper_parameters", {}).items() if name[0] != "_"}
+    settings = own_settings(checkpoint.get("hyper_parameters", {}))
     bf16 = bf16 or any(weight.dtype == torch.bfloat16 for weight in state.values())
     if "pretrained" in settings:
         settings["pretrained"] = _without_folders(settings["pretrained"])

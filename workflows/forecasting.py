@@ -1,7 +1,5 @@
 """The forecast verb."""
 
-import csv
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,12 +17,12 @@ from ..datamodules.prepare.bar_files import ReadOptions, Understood, read_bars
 from ..datamodules.prepare.market import common_bar_size, require_few_conflicts, without_duplicates
 from ..datamodules.prepare.sources import list_files
 from ..datamodules.prepare.tables import KINDS, is_table_file
-from ..lit_models import Conformer
 from .forecast_plot import plot_forecasts
-from .outputs import as_text_cell, check_new, check_plot_path
-from .trained import load
+from .outputs import check_new, check_plot_path, csv_text
+from .trained import load_for
 
 _TICKERS_AT_ONCE = 16
+_COLUMNS = {"ticker": "s", "timestamp": "", "close": "", "horizon": "", "return": ".8f", "p_rise": ".4f"}
 
 
 def forecast(
@@ -40,7 +38,7 @@ def forecast(
     1%) and ``p_rise``.
 
     Args:
-        run: A Conformer's run folder or checkpoint file.
+        run: A Conformer's run folder, checkpoint file or export.
         bars: Files of bars, as ``prepare market`` takes them.
         out: Also write the rows to this new CSV file.
         plot: Also draw them in this new .png, .svg or .pdf file.
@@ -49,15 +47,13 @@ def forecast(
     check_new(out, plot)
     check_plot_path(plot)
     reading = ReadOptions(**options)
-    model = load(run)
-    require(isinstance(model, Conformer), f"{run} is a {type(model).__name__}, which does not forecast.")
+    model = load_for("forecast", run)
     require(model.hparams["bar_seconds"], f"{run} was not trained on MarketShards, so its features are not known.")
     lookback, bar_ms = model.hparams["lookback"], round(1000 * model.hparams["bar_seconds"])
     recent = _recent_bars(list_files(bars, is_table_file, KINDS), reading, lookback, bar_ms)
     made = bar_features(recent, bar_ms, model.hparams["max_move"])
 
     rows = []
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
     last_rows = np.flatnonzero(recent.bars_after() == 0)
     for ends in np.split(last_rows, range(_TICKERS_AT_ONCE, len(last_rows), _TICKERS_AT_ONCE)):
         inputs = made.features[ends[:, None] + np.arange(1 - lookback, 1)], made.volatility[ends]
@@ -113,10 +109,4 @@ def _recent_bars(files: list[str], reading: ReadOptions, lookback: int, bar_ms: 
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["ticker", "timestamp", "close", "horizon", "return", "p_rise"])
-    for row in rows:
-        numbers = f"{row['return']:.8f}", f"{row['p_rise']:.4f}"
-        writer.writerow([as_text_cell(row["ticker"]), row["timestamp"], row["close"], row["horizon"], *numbers])
-    return text.getvalue()
+    return csv_text(rows, _COLUMNS)

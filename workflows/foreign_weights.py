@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..callbacks.checkpoint_io import is_whole, load_safely
+from ..core.checkpoint import UNREADABLE
 from ..core.errors import UserError, require
 from ..core.pretrained import load_pretrained
 from ..core.tokenizer import Tokenizer
@@ -70,7 +71,7 @@ def _from_file(path: Path) -> Trained | None:
         if not zipfile.is_zipfile(path):
             return None
         raise UserError(f"{path} holds objects, and litrig runs no code from a file. {_OTHER_NETWORK}") from error
-    except (RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError):
+    except UNREADABLE:
         return None
     require(isinstance(content, dict), f"{path} holds no weights by name. {_OTHER_NETWORK}")
     if "pytorch-lightning_version" in content:

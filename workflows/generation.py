@@ -3,17 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..core.errors import require
 from ..core.files import write_text
 from ..core.run_folder import StrPath
 from ..core.tokenizer import Tokenizer
 from ..datamodules.music_vocabulary import is_music
-from ..lit_models import TRNTR, CausalLM
+from ..lit_models import TRNTR
 from .composition import compose
 from .outputs import check_new, check_plot_path
-from .trained import load
+from .trained import load_for
 
 _DEPTH = ("cycles", "latent_steps", "supervision_steps")
 
@@ -41,15 +39,13 @@ def generate(
     """
     check_new(out, plot)
     check_plot_path(plot)
-    model = load(run)
-    require(isinstance(model, CausalLM), f"{run} is a {type(model).__name__}, which does not generate text.")
+    model = load_for("generate", run)
     if depth := {name: sampling.pop(name) for name in _DEPTH if name in sampling}:
         require(isinstance(model, TRNTR), f"--{next(iter(depth))} is for TRNTR, and {run} is none. Leave it out.")
         model.set_depth(**depth)
     if tokenizer is not None:
         require(model.tokenizer is None, f"{run} has its own tokenizer. Leave --tokenizer out.")
         model.tokenizer = Tokenizer.find(tokenizer)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
     if is_music(model.tokenizer):
         require(not prompt, f"{run} writes music. Give --primer with a MIDI file, not --prompt.")
         require(str(out).lower().endswith((".mid", ".midi")), f"{run} writes music. Give --out FILE.mid.")

@@ -1,33 +1,16 @@
 """Trained models on the Hub: a run's backup, at hf://OWNER/REPO/RUN, and an export, at hf://OWNER/REPO."""
 
-import contextlib
 import hashlib
 import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..callbacks.hub_pull import BEST, LAST
-from ..core.errors import RunError, UserError, require
+from ..core.errors import require
 from ..core.files import write_text
-from ..core.hub import HubFolder, is_refusal, reason
+from ..core.hub import HubFolder, explained, is_repo_id, split_address
 from ..core.messages import say
 from .export_folder import CONFIG, TOKENIZER, WEIGHTS
-
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:/([^/]+))?/?")
-
-
-@contextlib.contextmanager
-def _explained(action: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the client has classes of its own for each layer
-        if is_refusal(error):
-            raise UserError(f"Cannot {action} ({reason(error)}). Check the name and HF_TOKEN.") from error
-        raise RunError(f"Cannot {action} ({reason(error)}). Try again later.") from error
 
 
 def _export_config(hub: HubFolder, revision: str) -> tuple[bytes | None, dict[str, Any]]:
@@ -40,11 +23,8 @@ def download(address: str) -> Path:
     """A checkpoint file or an export's folder, in the Hub client's cache under the hash of its content."""
     from huggingface_hub import cached_assets_path
 
-    match = _ADDRESS.fullmatch(address)
-    if match is None:
-        raise UserError(f"{address} must be hf://OWNER/REPO for an export, or hf://OWNER/REPO/RUN for a run's backup.")
-    hub = HubFolder(match[1], match[2] or "")
-    with _explained(f"read {address}"):
+    hub = HubFolder(*split_address(address))
+    with explained(f"read {address}"):
         revision = hub.head().sha
         if hub.name:
             files = (hub.manifest(revision) or {}).get("files", {})
@@ -68,9 +48,9 @@ def download(address: str) -> Path:
 
 def open_for_export(repo_id: str, public: bool) -> HubFolder:
     """Made if it is new. Checked before anything is written, so that a refusal leaves nothing to clear away."""
-    require(re.fullmatch(r"[\w.-]+/[\w.-]+", repo_id), f"--push must be OWNER/REPO, not {repo_id}.")
+    require(is_repo_id(repo_id), f"--push must be OWNER/REPO, not {repo_id}.")
     hub = HubFolder(repo_id, "")
-    with _explained(f"write to {repo_id}"):
+    with explained(f"write to {repo_id}"):
         hub.api.create_repo(repo_id, private=not public, exist_ok=True)
         hub.api.auth_check(repo_id, write=True)
         content, ours = _export_config(hub, "main")
@@ -80,6 +60,6 @@ def open_for_export(repo_id: str, public: bool) -> HubFolder:
 
 def upload_export(hub: HubFolder, folder: Path) -> None:
     """In one commit, so that the repository never has the weights of one export and the settings of another."""
-    with _explained(f"upload to {hub.repo_id}, though {folder} is whole"):
+    with explained(f"upload to {hub.repo_id}, though {folder} is whole"):
         staged = [hub.stage(path.name, path) for path in sorted(folder.iterdir())]
         hub.commit(staged, "Export from litrig", hub.head().sha)

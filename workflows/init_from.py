@@ -14,7 +14,7 @@ from ..core.run_folder import StrPath
 from ..core.tokenizer import Tokenizer
 from ..lit_models import BaseModule
 from .foreign_weights import open_source
-from .trained import saved_tokenizer
+from .trained import Trained, saved_tokenizer
 
 
 def take_shape(arguments: MutableMapping[str, Any], model_class: type, saved: Mapping[str, Any]) -> None:
@@ -30,15 +30,17 @@ def take_shape(arguments: MutableMapping[str, Any], model_class: type, saved: Ma
 class InitFrom(Callback):
     """A run that has a checkpoint of its own resumes instead."""
 
-    def __init__(self, source: StrPath) -> None:
-        self.source = source
+    def __init__(self, source: StrPath | Trained) -> None:
+        self._opened = source if isinstance(source, Trained) else None
+        self.source: StrPath = source.name if isinstance(source, Trained) else source
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        opened, self._opened = self._opened, None
         if trainer.ckpt_path:
             if trainer.is_global_zero:
                 say(f"--init_from {self.source} is not used: this run has a checkpoint of its own.")
             return
-        source = open_source(os.fspath(self.source))
+        source = opened or open_source(os.fspath(self.source))
         theirs, ours = saved_tokenizer(source.checkpoint), getattr(pl_module, "tokenizer", None)
         require(
             not (theirs and isinstance(ours, Tokenizer)) or theirs.vocabulary == ours.vocabulary,

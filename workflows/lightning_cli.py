@@ -56,11 +56,6 @@ class _Opened(AtomicCheckpointIO):
         return dict(self.checkpoint)
 
 
-def _is_run_folder(run: str) -> bool:
-    folder = RunFolder(run)
-    return folder.root.is_dir() and (folder.identity.exists() or not is_export(folder.root))
-
-
 class RigCLI(LightningCLI):
     """Runs one of fit, validate, test and predict, and keeps what it gave in ``result``.
 
@@ -126,12 +121,15 @@ class RigCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         run_dir = self.options.run_dir
         require(run_dir or self.verb != "fit", "Give --run_dir, the folder for this run's checkpoints and logs.")
-        self.run = RunFolder(run_dir) if run_dir and (self.verb == "fit" or _is_run_folder(run_dir)) else None
+        folder = RunFolder(run_dir or ".")
+        is_run = self.verb == "fit" or (run_dir and folder.root.is_dir() and not is_export(folder.root))
+        self.run = folder if is_run else None
         require(not (self.run and self.run.root.is_file()), f"--run_dir {run_dir} is a file. Give a folder.")
         resolution = Resolution(self.options, self.run, self.trained)
         resolution.fill_in()
         self._recorded = self._dump()
         resolution.prepare_data(self.run.data if self.run else Path(self._scratch))
+        self._init_from = resolution.opened_source or self.options.get("init_from")
 
     def _dump(self) -> dict[str, Any]:
         config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))[self.verb]
@@ -159,11 +157,13 @@ class RigCLI(LightningCLI):
         if self.verb != "fit":
             root = kwargs["default_root_dir"] or (self.run.root if self.run else self._scratch)
             return rig.plain_trainer(**{**kwargs, "default_root_dir": root})
+        # So that only the callback holds the source's weights, and can let go of them.
+        init_from, self._init_from = self._init_from, None
         return rig.trainer(
             options.run_dir,
             **{section: options[section].as_dict() for section in _RIG_SECTIONS},
             allow_changes=options.allow_changes,
-            init_from=options.init_from,
+            init_from=init_from,
             ckpt_path=None if self.ckpt_path == "last" else self._named_checkpoint(),
             config=self._recorded,
             **kwargs,

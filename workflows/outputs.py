@@ -1,5 +1,8 @@
 """What the verbs that write files for people have in common."""
 
+import csv
+import io
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,3 +32,13 @@ def save_figure(figure: Any, path: Path) -> None:
 def as_text_cell(text: str) -> str:
     """A spreadsheet would run a cell such as =CMD() as a formula."""
     return "'" * text.startswith(_FORMULA_STARTS) + text
+
+
+def csv_text(rows: Iterable[Mapping[str, Any]], formats: Mapping[str, str]) -> str:
+    """``formats`` has the columns, each with a format spec; "s" is for text that users gave."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(formats)
+    for row in rows:
+        writer.writerow(as_text_cell(row[n]) if spec == "s" else format(row[n], spec) for n, spec in formats.items())
+    return text.getvalue()

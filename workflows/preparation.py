@@ -1,10 +1,10 @@
 """The prepare verb, and the preparing of raw files that ``--data.path`` names."""
 
 import glob
-import hashlib
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from ..core.errors import UserError, require
-from ..core.files import content_digest, remove_partials
+from ..core.files import content_digest, digest, remove_partials
 from ..core.messages import say
 from ..core.run_folder import StrPath, shown
 from ..core.tokenizer import Tokenizer
@@ -25,6 +25,8 @@ from ..datamodules.prepare.text import prepare_text
 from ..datamodules.shard_catalog import shard_files
 from ..datamodules.token_layouts import holds_tokens
 
+Options = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class _Kind:
@@ -32,9 +34,12 @@ class _Kind:
     #: What a prepared folder holds, from its meta.json.
     contents: Callable[[dict[str, Any]], str]
     #: The raw files that a path and the options below name.
-    files: Callable[[str, Mapping[str, Any]], list[str]]
+    files: Callable[[str, Options], list[str]]
     #: The DataModule's arguments that say how raw files are prepared.
     options: tuple[str, ...]
+    is_prepared: Callable[[str], bool]
+    #: Whether a file's name is part of its content, as a ticker is.
+    names_count: bool = False
 
 
 def _by_split(counts: Mapping[str, int]) -> str:
@@ -58,22 +63,46 @@ def _graph_contents(meta: dict[str, Any]) -> str:
     return f"graphs, split by {meta['split_by']}: {_by_split(meta['graphs'])}; {graphs.describe_triples(meta)}"
 
 
-def _lister(is_wanted: Callable[[str], bool], suffixes: str) -> Callable[[str, Mapping[str, Any]], list[str]]:
+def _lister(is_wanted: Callable[[str], bool], suffixes: str) -> Callable[[str, Options], list[str]]:
     return lambda path, _: list_files(path, is_wanted, suffixes)
+
+
+def _local(holds: Callable[[Path], bool]) -> Callable[[str], bool]:
+    return lambda source: not is_url(source) and holds(Path(source))
 
 
 _FRACTIONS = ("val_fraction", "test_fraction")
 _TEXT_OPTIONS = ("tokenizer", "vocab_size", *_FRACTIONS, "encoding")
 _KINDS = {
-    "text": _Kind(prepare_text, _text_contents, _lister(documents.is_text_file, documents.KINDS), _TEXT_OPTIONS),
-    "market": _Kind(prepare_market, _market_contents, _lister(tables.is_table_file, tables.KINDS), ("timezone",)),
+    "text": _Kind(
+        prepare_text,
+        _text_contents,
+        _lister(documents.is_text_file, documents.KINDS),
+        _TEXT_OPTIONS,
+        _local(holds_tokens),
+    ),
+    "market": _Kind(
+        prepare_market,
+        _market_contents,
+        _lister(tables.is_table_file, tables.KINDS),
+        ("timezone",),
+        lambda source: bool(shard_files(source)),
+        names_count=True,
+    ),
     "graphs": _Kind(
         graphs.prepare_graphs,
         _graph_contents,
         lambda path, options: graphs.graph_files(path, options["triples"]),
         (*_TEXT_OPTIONS, "triples"),
+        _local(holds_graphs),
     ),
-    "midi": _Kind(midi.prepare_midi, _midi_contents, _lister(midi.is_midi_file, midi.KINDS), _FRACTIONS),
+    "midi": _Kind(
+        midi.prepare_midi,
+        _midi_contents,
+        _lister(midi.is_midi_file, midi.KINDS),
+        _FRACTIONS,
+        _local(holds_tokens),
+    ),
 }
 #: Each demo's kind, and what writes its files under a folder and returns them.
 _DEMOS: dict[str, tuple[str, Callable[[Path], list[Path]]]] = {
@@ -91,11 +120,23 @@ def prepare(kind: str, inputs: StrPath | Sequence[StrPath], out: StrPath, **opti
     ``kind`` is text, market, graphs or midi. The options are those of ``litrig.datamodules.prepare.prepare_KIND``.
     """
     require(kind in _KINDS, f"litrig cannot prepare {kind!r}; it prepares {', '.join(_KINDS)}.")
-    meta = _KINDS[kind].prepare(inputs, out, **options)
+    sources = [os.fspath(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [name for source in sources for name in _written_out(kind, source, Path(scratch)) or [source]]
+        meta = _KINDS[kind].prepare(files, out, **options)
     if kind == "market":
         say(describe_market(meta))
     say(f"Wrote {shown(Path(out))}: {_KINDS[kind].contents(meta)}.")
     return meta
+
+
+def _written_out(kind: str, source: str, folder: Path) -> list[str]:
+    """A demo's files, which are written under the folder; none for a source that is no demo."""
+    if source not in _DEMOS:
+        return []
+    own_kind, write = _DEMOS[source]
+    require(own_kind == kind, f"{source} is {own_kind} data, and {kind} data is needed here.")
+    return list(map(str, write(folder)))
 
 
 def _counted(count: int, thing: str) -> str:
@@ -110,9 +151,7 @@ def portable_path(path: str) -> str:
 def is_prepared(kind: str, source: str) -> bool:
     if source in _DEMOS or (glob.has_magic(source) and not Path(source).exists()):
         return False
-    if kind == "market":
-        return bool(shard_files(source))
-    return not is_url(source) and (holds_graphs if kind == "graphs" else holds_tokens)(Path(source))
+    return _KINDS[kind].is_prepared(source)
 
 
 def prepare_once(
@@ -143,13 +182,11 @@ def prepare_once(
     store.mkdir(parents=True, exist_ok=True)
     with FileLock(store / ".lock"):
         remove_partials(store)
-        if source in _DEMOS:
-            require(_DEMOS[source][0] == kind, f"--data.path {source} is no data for this model.")
-            files = list(map(str, _DEMOS[source][1](store)))
+        files = _written_out(kind, source, store) or files
         content: Any = source if is_url(source) else content_digest([Path(name) for name in files])
-        if kind == "market":
-            content = content, [Path(name).name for name in files]  # a file's name may be its ticker
-        folder = store / _digest([content, settings])
+        if _KINDS[kind].names_count:
+            content = content, [Path(name).name for name in files]
+        folder = store / digest(json.dumps([content, settings], sort_keys=True).encode())[:12]
         if not folder.exists():
             try:
                 prepare(kind, files, folder, **options)
@@ -171,7 +208,3 @@ def trained_on(kind: str, data: Mapping[str, Any], store: Path, checkpoint: Mapp
 
 def is_gone(source: str) -> bool:
     return not (is_url(source) or source in _DEMOS or glob.has_magic(source) or Path(source).exists())
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

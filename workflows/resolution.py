@@ -8,6 +8,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 from ..callbacks.checkpoint_io import read_checkpoint
+from ..core.checkpoint import class_path
 from ..core.errors import require
 from ..core.run_folder import RunFolder
 from ..datamodules import ChainGraphs, MarketShards, TokenFiles
@@ -34,6 +35,8 @@ class Resolution:
         if self.kind == "text" and issubclass(self.model_class, MusicTransformer):
             self.kind = "midi"
         self.data = data.init_args if self.kind else Namespace()
+        #: What --init_from names, if it had to be read here.
+        self.opened_source: Trained | None = None
 
     @cached_property
     def _own(self) -> dict[str, Any]:
@@ -48,11 +51,11 @@ class Resolution:
         init_from = self.options.get("init_from")
         if self.trained or not init_from or self._own:
             return self._own if self.trained or init_from else {}
-        origin = open_source(init_from).checkpoint
+        self.opened_source = open_source(init_from)
+        origin = self.opened_source.checkpoint
         theirs = origin.get("litrig", {}).get("model_class", "")
-        lineage = [f"{base.__module__}.{base.__qualname__}" for base in self.model_class.__mro__]
         require(
-            theirs in lineage or not theirs.startswith("litrig.lit_models."),
+            theirs in map(class_path, self.model_class.__mro__) or not theirs.startswith("litrig.lit_models."),
             f"--init_from {init_from} is a {theirs.rpartition('.')[2]}, and its weights do not fit a "
             f"{self.model_class.__name__}. Give a --config of the same model.",
         )

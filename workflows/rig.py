@@ -35,6 +35,7 @@ from ..core.run_folder import RunFolder, StrPath
 from .ddp import SteadyDDP, tie_ranks_together
 from .init_from import InitFrom
 from .run_config import RunConfig
+from .trained import Trained
 
 Options = Mapping[str, Any] | None
 _PLAIN_DDP = ("ddp", "ddp_find_unused_parameters_true")
@@ -50,7 +51,7 @@ def trainer(
     ema: Options = None,
     early_stopping: Options = None,
     allow_changes: bool = False,
-    init_from: StrPath | None = None,
+    init_from: StrPath | Trained | None = None,
     ckpt_path: StrPath | None = None,
     config: Options = None,
     **kwargs: Any,

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from lightning import Callback, LightningModule, Trainer
 
+from ..core.checkpoint import class_path, own_settings
 from ..core.files import write_text
 from ..core.messages import log, warn
 from ..core.run_folder import RunFolder, shown
@@ -17,9 +18,8 @@ _HEADER = "# litrig writes this file at every fit.\n"
 
 
 def _describe(part: Any) -> dict[str, Any]:
-    arguments = {name: value for name, value in part.hparams.items() if not name.startswith("_")}
-    plain = json.loads(json.dumps(arguments, default=str))
-    return {"class_path": f"{type(part).__module__}.{type(part).__qualname__}", "init_args": plain}
+    plain = json.loads(json.dumps(own_settings(part.hparams), default=str))
+    return {"class_path": class_path(type(part)), "init_args": plain}
 
 
 class RunConfig(Callback):

@@ -1,13 +1,12 @@
 """The status verb. It imports no torch, to answer at once."""
 
 import time
-from pathlib import Path
 from typing import Any
 
-from ..core.errors import RunError, UserError, require
+from ..core.errors import UserError, require
 from ..core.files import read_json
 from ..core.health import ENDED, UNHEALTHY, verdict
-from ..core.hub import HubFolder, is_refusal, reason
+from ..core.hub import HubFolder, explained, split_address
 from ..core.messages import duration
 from ..core.run_folder import RunFolder, StrPath
 
@@ -37,7 +36,7 @@ def status(run: StrPath) -> dict[str, Any]:
 
 def _from_folder(path: StrPath) -> tuple[dict[str, Any], dict[str, Any] | None]:
     run = RunFolder(path)
-    require(Path(run.root).is_dir(), f"{path} is no folder. Give a run folder, or hf://OWNER/REPO/RUN.")
+    require(run.root.is_dir(), f"{path} is no folder. Give a run folder, or hf://OWNER/REPO/RUN.")
     beat = read_json(run.heartbeat)
     require(
         "stuck_after" in beat, f"{path} has no heartbeat.json: it is no run folder, or its first fit is still starting."
@@ -46,15 +45,10 @@ def _from_folder(path: StrPath) -> tuple[dict[str, Any], dict[str, Any] | None]:
 
 
 def _from_hub(address: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    parts = address.removeprefix("hf://").strip("/").split("/")
-    require(len(parts) == 3, f"{address} must be hf://OWNER/REPO/RUN, where RUN is the run folder's name.")
-    hub = HubFolder("/".join(parts[:2]), parts[2], _HUB_TIMEOUT_SECONDS)
-    try:
+    hub = HubFolder(*split_address(address), _HUB_TIMEOUT_SECONDS)
+    require(hub.name, f"{address} must be hf://OWNER/REPO/RUN, where RUN is the run folder's name.")
+    with explained(f"read {address}"):
         manifest = hub.manifest("main")
-    except Exception as error:
-        if is_refusal(error):
-            raise UserError(f"Cannot read {address} ({reason(error)}). Check the address and HF_TOKEN.") from error
-        raise RunError(f"Cannot reach {address} ({reason(error)}).") from error
     if manifest is None:
         raise UserError(f"{hub.repo_id} has no run named {hub.name}.")
     step = manifest["position"] and manifest["position"][1]

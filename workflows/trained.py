@@ -7,18 +7,27 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import LightningModule
 
 from ..callbacks.checkpoint_files import newest_whole
 from ..callbacks.checkpoint_io import is_whole, read_checkpoint
+from ..core.checkpoint import own_settings
 from ..core.errors import UserError, require
 from ..core.lazy import lazy_exports
 from ..core.messages import say, warn
 from ..core.run_folder import RunFolder, StrPath, shown
 from ..core.tokenizer import Tokenizer
 from ..core.weights import AVERAGED, use_averaged
+from ..lit_models import CausalLM, Conformer, GraphMERT
 from .export_folder import is_export, read_export
 from .hub_models import download
+
+_VERBS = {
+    "generate": (CausalLM, "generate text"),
+    "forecast": (Conformer, "forecast"),
+    "complete": (GraphMERT, "complete triples"),
+}
 
 
 def find_checkpoint(run: StrPath) -> Path:
@@ -56,7 +65,7 @@ def open_trained(run: StrPath) -> Trained:
     """A run folder, a checkpoint file, an export, or a backup or export on the Hub."""
     is_remote = str(run).startswith("hf://")
     path = download(str(run)) if is_remote else Path(run).expanduser().absolute()
-    if is_export(path) and not RunFolder(path).identity.exists():
+    if is_export(path):
         checkpoint = read_export(path)
     else:
         path = find_checkpoint(path if is_remote else run)
@@ -86,12 +95,20 @@ def load(run: StrPath, model_class: type[LightningModule] | None = None) -> Any:
     say(f"Using {trained}.")
     checkpoint = trained.checkpoint
     model_class = model_class or _named_class(checkpoint.get("litrig", {}).get("model_class", ""), trained.name)
-    arguments = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if not k.startswith("_")}
-    module = model_class(**arguments)
+    module = model_class(**own_settings(checkpoint.get("hyper_parameters", {})))
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
     return module.eval()
+
+
+def load_for(verb: str, run: StrPath) -> Any:
+    """The model of generate, forecast or complete, on the GPU if there is one."""
+    model = load(run)
+    kind, task = _VERBS[verb]
+    advice = "".join(f" Use: litrig {name}" for name, (its, _) in _VERBS.items() if isinstance(model, its))
+    require(isinstance(model, kind), f"{run} is a {type(model).__name__}, which does not {task}.{advice}")
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _named_class(class_path: str, source: str) -> type[LightningModule]:

@@ -1,13 +1,12 @@
 """Reads .pt files of dense chain graphs: 1,024 slots each, with their triples' positions."""
 
-import pickle
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import Any
 
 from fsspec.core import url_to_fs
 
 from ...core.chain_graph import LEAVES, ROOTS
+from ...core.checkpoint import UNREADABLE
 from ...core.errors import UserError, first_line, require
 from ...core.tokenizer import Tokenizer
 from .graph_chunks import Chunk
@@ -25,7 +24,7 @@ def _load(name: str) -> list[Any]:
     try:
         with system.open(path, "rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError) as error:
+    except UNREADABLE as error:
         raise UserError(
             f"{name} is damaged, or holds more than plain values; litrig runs no code from a file."
         ) from error
@@ -40,9 +39,8 @@ def _integers(values: Any) -> list[int]:
 
 def _run(places: list[int]) -> range:
     """The first of the places, and those that follow it without a gap."""
-    return range(
-        places[0], places[0] + len(list(takewhile(lambda pair: pair[1] - pair[0] == places[0], enumerate(places))))
-    )
+    length = next((number for number, place in enumerate(places) if place != places[0] + number), len(places))
+    return range(places[0], places[0] + length)
 
 
 class DenseGraphs:
@@ -90,11 +88,8 @@ class DenseGraphs:
         require(count and all(live[:count]), "its roots are empty, or have padding before their end")
         chunk, hung = Chunk(ids[:count]), set()
         for triple in graph["triples"]:
-            relation, heads, tails = (
-                self._relation(triple),
-                _integers(triple["head_pos"]),
-                _integers(triple["tail_pos"]),
-            )
+            relation = self._relation(triple)
+            heads, tails = _integers(triple["head_pos"]), _integers(triple["tail_pos"])
             require(all(0 <= place < count for place in heads), f"the head_pos {heads} is outside its {count} roots")
             require(all(0 <= p < SLOTS and live[p] for p in tails), f"the tail_pos {tails} is outside its live slots")
             self.triples += 1

@@ -5,19 +5,19 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...core.files import write_json, write_text
-from ...core.run_folder import FORMAT
+from ...core.files import write_json
 from ...core.tokenizer import Tokenizer
 from ..graph_baselines import count_training_split
 from ..graph_store import GRAPH, KIND, SPLITS, GraphStore, tail_type
 from .graph_chunks import Chunk
 from .splits import digest
+from .token_folder import id_type, write_description
 
 
 class GraphWriter:
     def __init__(self, folder: Path, tokenizer: Tokenizer, roots: IO[bytes], tails: IO[bytes]) -> None:
         self.folder, self.tokenizer, self._roots, self._tails = folder, tokenizer, roots, tails
-        self._dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+        self._dtype = id_type(tokenizer)
         self._records = {"graphs": 0, "roots": 0, "tails": 0}
         self._graphs: list[tuple[int, int, int, int, int]] = []
         self._sources: dict[str, int] = {}
@@ -43,10 +43,8 @@ class GraphWriter:
         graphs = np.array(self._graphs, GRAPH)
         graphs["split"] = [SPLITS.index(split) for split in splits]
         graphs.tofile(self.folder / "graphs.bin")
-        meta = {"kind": KIND, "format": FORMAT, "dtype": self._dtype, "vocab_size": self.tokenizer.vocab_size}
-        meta |= {"records": self._records, "graphs": {s: splits.count(s) for s in SPLITS if s in splits}, **report}
-        write_json(self.folder / "meta.json", meta)
+        counts = {split: splits.count(split) for split in SPLITS if split in splits}
+        meta = write_description(self.folder, KIND, self.tokenizer, records=self._records, graphs=counts, **report)
         write_json(self.folder / "sources.json", list(self._sources))
         write_json(self.folder / "counts.json", count_training_split(GraphStore(self.folder), self.tokenizer))
-        write_text(self.folder / "tokenizer.json", self.tokenizer.definition)
         return meta

@@ -12,14 +12,15 @@ import numpy as np
 from tqdm import tqdm
 
 from ...core.errors import UserError, first_line, require
-from ...core.files import atomic_folder, write_json, write_text
-from ...core.run_folder import FORMAT, StrPath
+from ...core.files import atomic_folder
+from ...core.run_folder import StrPath
 from ...core.tokenizer import Tokenizer
 from ..music_vocabulary import END, START, VOICES
-from ..token_layouts import META, SPLIT_WORDS
+from ..token_layouts import KIND, SPLIT_WORDS
 from . import scores
 from .sources import Skipped, list_files, new_folder, read_bytes, suffix_of
 from .splits import assign_splits, check_fractions, digest
+from .token_folder import write_description
 
 KINDS = ".mid or .midi"
 _MAX_JSON_BYTES = 200_000_000
@@ -48,23 +49,20 @@ def prepare_midi(
     pieces: Counter[str] = Counter()
     tokens: Counter[str] = Counter()
     with atomic_folder(folder) as partial, contextlib.ExitStack() as stack:
+        if is_chorales:
+            encoded = _chorales(files[0], tokenizer)
+        else:
+            encoded = _performances(files, tokenizer, val_fraction, test_fraction, skipped, partial)
         outputs = {}
-        for split, ids in (
-            _chorales(files[0], tokenizer)
-            if is_chorales
-            else _performances(files, tokenizer, val_fraction, test_fraction, skipped, partial)
-        ):
+        for split, ids in encoded:
             if split not in outputs:
                 outputs[split] = stack.enter_context((partial / f"{split}.bin").open("wb"))
             outputs[split].write(ids)
             pieces[split] += 1
             tokens[split] += len(ids) // 2
-        meta = {"kind": "litrig-tokens", "format": FORMAT, "dtype": "<u2", "vocab_size": tokenizer.vocab_size}
         order = [split for split in ("train", "val", "test") if split in pieces]
-        meta |= {"pieces": {s: pieces[s] for s in order}, "tokens": {s: tokens[s] for s in order}, "skipped": skipped}
-        write_text(partial / "tokenizer.json", tokenizer.definition)
-        write_json(partial / META, meta)
-    return meta
+        counts = {"pieces": {s: pieces[s] for s in order}, "tokens": {s: tokens[s] for s in order}}
+        return write_description(partial, KIND, tokenizer, **counts, skipped=skipped)
 
 
 def _packed(names: list[str], tokenizer: Tokenizer) -> bytes:

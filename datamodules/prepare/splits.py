@@ -1,13 +1,11 @@
 """Divides whole files or pieces among train, val and test."""
 
-import hashlib
 from collections.abc import Iterable
 
 from ...core.errors import require
+from ...core.files import digest
 
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+__all__ = ["assign_splits", "check_fractions", "digest"]
 
 
 def check_fractions(val_fraction: float, test_fraction: float) -> None:

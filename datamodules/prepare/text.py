@@ -16,14 +16,15 @@ import numpy as np
 from tqdm import tqdm
 
 from ...core.errors import require, require_positive
-from ...core.files import atomic_folder, write_json, write_text
+from ...core.files import atomic_folder
 from ...core.messages import say, warn
-from ...core.run_folder import FORMAT, StrPath
+from ...core.run_folder import StrPath
 from ...core.tokenizer import Tokenizer
-from ..token_layouts import META
+from ..token_layouts import KIND
 from .documents import KINDS, is_text_file, read_pieces
 from .sources import list_files, new_folder, text_encoding
 from .splits import check_fractions
+from .token_folder import id_type, write_description
 
 BPE_DOCUMENTS = 100_000
 # One file may be one document of any size.
@@ -104,19 +105,9 @@ def prepare_text(
         elif not isinstance(tokenizer, Tokenizer):
             say("Training the BPE tokenizer.")
             tokenizer = Tokenizer.train_bpe(_bpe_sample(spool, ends), vocab_size or DEFAULT_BPE_SIZE)
-        dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-        meta = {
-            "kind": "litrig-tokens",
-            "format": FORMAT,
-            "dtype": dtype,
-            "vocab_size": tokenizer.vocab_size,
-            "documents": spool.documents,
-            "characters": spool.characters,
-            "tokens": _write_tokens(spool, ends, tokenizer, dtype, partial),
-        }
-        write_text(partial / "tokenizer.json", tokenizer.definition)
-        write_json(partial / META, meta)
-    return meta
+        counts = {"documents": spool.documents, "characters": spool.characters}
+        tokens = _write_tokens(spool, ends, tokenizer, partial)
+        return write_description(partial, KIND, tokenizer, **counts, tokens=tokens)
 
 
 def _check_options(
@@ -189,9 +180,7 @@ def _batches(pieces: Iterator[tuple[str, str, bool]]) -> Iterator[list[tuple[str
         yield batch
 
 
-def _write_tokens(
-    spool: _Spool, ends: dict[str, int], tokenizer: Tokenizer, dtype: str, folder: Path
-) -> dict[str, int]:
+def _write_tokens(spool: _Spool, ends: dict[str, int], tokenizer: Tokenizer, folder: Path) -> dict[str, int]:
     counts: Counter[str] = Counter()
     between = tokenizer.encode("\n") if tokenizer.separator is None and spool.documents > 1 else [tokenizer.separator]
     with _progress("Tokenizing", spool.characters) as bar:
@@ -202,7 +191,7 @@ def _write_tokens(
                     for (_, piece, begins_document), ids in zip(batch, encoded, strict=True):
                         if begins_document and counts:
                             ids = np.concatenate([between, ids])
-                        file.write(ids.astype(dtype).tobytes())
+                        file.write(ids.astype(id_type(tokenizer)).tobytes())
                         counts[split] += len(ids)
                         bar.update(len(piece))
     return dict(counts)

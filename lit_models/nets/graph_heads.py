@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...core.chain_graph import LEAVES, ROOTS, SPAN
-from .graphmert import GraphEncoder, take_rows
+from .graphmert import GraphEncoder, is_root, take_rows
 
 
 def _projection(inputs: int, width: int, eps: float) -> nn.Sequential:
@@ -110,7 +110,7 @@ class GraphMERTNet(nn.Module):
     def hidden_tails(self, states: Tensor, batch: Mapping[str, Tensor]) -> HiddenTails:
         rows, grid = batch["tail_rows"], batch["grid"]
         text = grid[batch["cells"][rows] // grid.size(1), :ROOTS]
-        live = (text >= 0) & (take_rows(batch["slots"], text) < ROOTS)
+        live = is_root(text, batch["slots"])
         return HiddenTails(take_rows(states, rows), take_rows(states, text), take_rows(batch["tokens"], text), live)
 
     def continue_tails(

@@ -24,6 +24,11 @@ def root_of(slots: Tensor) -> Tensor:
     return torch.where(slots < ROOTS, slots, (slots - ROOTS) // LEAVES)
 
 
+def is_root(rows: Tensor, slots: Tensor) -> Tensor:
+    """Which of these rows of a batch are roots, not leaves or padding."""
+    return (rows >= 0) & (take_rows(slots, rows) < ROOTS)
+
+
 def path_lengths(slots: Tensor, tails: Tensor) -> Tensor:
     """Shortest paths (graphs, n, n) between slots (graphs, n). Leaves of one tail are neighbours."""
     roots, is_leaf = root_of(slots), slots >= ROOTS

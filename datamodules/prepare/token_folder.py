@@ -1,0 +1,21 @@
+"""What the folders of text, music and graphs have in common: a tokenizer, and a meta.json that says what they are."""
+
+from pathlib import Path
+from typing import Any
+
+from ...core.files import write_json, write_text
+from ...core.run_folder import FORMAT
+from ...core.tokenizer import Tokenizer
+from ..token_layouts import META
+
+
+def id_type(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+
+
+def write_description(folder: Path, kind: str, tokenizer: Tokenizer, **contents: Any) -> dict[str, Any]:
+    """Returns the meta.json."""
+    meta = {"kind": kind, "format": FORMAT, "dtype": id_type(tokenizer), "vocab_size": tokenizer.vocab_size, **contents}
+    write_text(folder / "tokenizer.json", tokenizer.definition)
+    write_json(folder / META, meta)
+    return meta
