@@ -2,19 +2,17 @@
 
 import argparse
 import json
-import logging
 import os
 import signal
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from litrig import workflows
 from litrig.core import stop
-from litrig.core.errors import RunError, UserError, first_line
+from litrig.core.errors import RunError, UserError, first_line, require
 from litrig.core.secrets import redact
 
 LIGHTNING_VERBS = {
@@ -33,6 +31,7 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser() -> Parser:
     parser = Parser(prog="litrig", description="Train models in runs that can be killed at any moment.")
+    parser.add_argument("--version", action="store_true", default=argparse.SUPPRESS, help="print the version")
     verbs = parser.add_subparsers(dest="verb", metavar="VERB")
 
     def verb(name: str, summary: str, parent: Any = verbs) -> Parser:
@@ -93,8 +92,8 @@ def build_parser() -> Parser:
     complete = verb("complete", "list the likeliest tails of a head and a relation with a trained GraphMERT")
     complete.add_argument("run", metavar="RUN", help=TRAINED)
     complete.add_argument("--text", help="a text with the head in it")
-    complete.add_argument("--head")
-    complete.add_argument("--relation")
+    complete.add_argument("--head", help="whole words of the text")
+    complete.add_argument("--relation", help="one that the model was trained on, such as calls")
     complete.add_argument("--queries", metavar="FILE", help="instead: a CSV or JSONL file of text, head and relation")
     complete.add_argument("--top_k", type=int, help="tails for each query (default 10)")
     complete.add_argument("--out", metavar="FILE.csv", help="write to this new file, not to the screen")
@@ -143,10 +142,6 @@ def run_lightning_verb(verb: str, args: list[str]) -> None:
 
     from litrig.workflows.lightning_verbs import run_verb
 
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for noise in (".*LeafSpec.*", "The number of training batches", "Couldn't infer the batch indices"):
-        warnings.filterwarnings("ignore", noise)
     try:
         result = run_verb(verb, args)
     except MisconfigurationException as error:
@@ -155,12 +150,25 @@ def run_lightning_verb(verb: str, args: list[str]) -> None:
         print(result)
 
 
+def run_first(args: list[str]) -> list[str]:
+    """Those who have just typed ``fit --run_dir RUN`` name the run that way to the other verbs too."""
+    peek = Parser(prog=f"litrig {''.join(args[:1])}", add_help=False, allow_abbrev=False)
+    peek.add_argument("--run_dir")
+    named, rest = peek.parse_known_args(args)
+    return [*rest[:1], named.run_dir, *rest[1:]] if named.run_dir else args
+
+
 def run(args: list[str]) -> int:
     if args and args[0] in LIGHTNING_VERBS:
         run_lightning_verb(args[0], args[1:])
         return 0
     parser = build_parser()
-    options = vars(parser.parse_args(args))
+    known, unknown = parser.parse_known_args(run_first(args))
+    options = vars(known)
+    require(not (known.verb and "version" in options), "Give --version alone.")
+    if unknown:
+        command = " ".join(filter(None, ("litrig", known.verb, options.get("kind"))))
+        raise UserError(f"unrecognized arguments: {' '.join(unknown)}. See: {command} --help")
     if options.get("plot") is True:
         options["plot"] = Path(options.get("out", options["verb"])).with_suffix(".png")
     match options.pop("verb"):
@@ -194,6 +202,10 @@ def run(args: list[str]) -> int:
             return 0 if found["healthy"] else 1
         case "report":
             print(f"Wrote {workflows.report(**options)}.", file=sys.stderr)
+        case None if "version" in options:
+            from importlib import metadata
+
+            print("litrig", metadata.version("litrig"))
         case _:
             parser.print_help()
     return 0

@@ -31,6 +31,11 @@ from .resume import STATE_KEY, Resume, limits, staged_start
 from .run_settings import environment
 
 
+def _is_out_of_time(trainer: Trainer) -> bool:
+    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+    return any((timer.time_remaining() or 1) <= 0 for timer in timers)
+
+
 class Checkpointing(Callback):
     """Keeps RUN/checkpoints: last.ckpt, best.ckpt and the older step-N.ckpt. A run always saves at its end.
 
@@ -175,7 +180,7 @@ class Checkpointing(Callback):
         self._in_resumed_epoch = False
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        out_of_time = any(isinstance(c, Timer) and (c.time_remaining() or 1) <= 0 for c in trainer.callbacks)  # type: ignore[attr-defined]
+        out_of_time = _is_out_of_time(trainer)
         stopped_early = trainer.should_stop and not largest_over_ranks(trainer, out_of_time)[0]
         # Lightning counts an epoch that max_steps cut short as done; an extended run has to finish it.
         whole = trainer.is_last_batch
@@ -186,13 +191,23 @@ class Checkpointing(Callback):
             say(f"{how} at step {trainer.global_step}{best or ''}. Checkpoints are in {shown(self.run.checkpoints)}.")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._has_trained and self._resume.loaded_step is not None and trainer.is_global_zero:
-            say(
-                f"The run in {self.run} is already finished, at step {trainer.global_step}. "
-                "To extend it, raise --trainer.max_steps or --trainer.max_epochs."
+        if not self._has_trained and self._resume.loaded_step is not None:
+            require(
+                self.start_from is None or self._resume.last_step is not None,
+                f"--ckpt_path {self.start_from} is of step {trainer.global_step}, so nothing is left to train. Raise "
+                "--trainer.max_steps to go on from it, or give it as --init_from to start anew from its weights.",
             )
+            if trainer.is_global_zero:
+                say(f"The run in {self.run} is already finished, at step {trainer.global_step}. {self._cure(trainer)}")
         # A later test() on this Trainer is to use the weights in memory.
         trainer.ckpt_path = None
+
+    def _cure(self, trainer: Trainer) -> str:
+        if _is_out_of_time(trainer):
+            return "It has used up --trainer.max_time, which counts all its starts together. To go on, raise that."
+        if self._resume.saved.get("stopped_early"):
+            return "It stopped early. To go on, raise both --early_stopping.patience and --trainer.max_steps."
+        return "To extend it, raise --trainer.max_steps or --trainer.max_epochs."
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._has_trained and trainer.state.fn == "fit" and self.run.last.exists():

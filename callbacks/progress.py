@@ -50,7 +50,9 @@ class Progress(Pulse, ProgressBar):
         super().on_train_start(trainer, pl_module)
         self._line_at = time.monotonic()
         if self._enabled and has_screen():
-            self._bar = tqdm(total=self.total_steps, initial=self.step, unit="step", dynamic_ncols=True, smoothing=0.1)
+            # It does not stay, so that the last line is the one that says how the run ended.
+            look: dict[str, Any] = {"unit": "step", "leave": False, "dynamic_ncols": True, "smoothing": 0.1}
+            self._bar = tqdm(total=self.total_steps, initial=self.step, **look)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

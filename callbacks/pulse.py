@@ -144,7 +144,7 @@ class Pulse(Callback):
         self._progressed("finishing")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.state, self.step = "finished", trainer.global_step
+        self.state, self.phase, self.step = "finished", "finishing", trainer.global_step
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, Stopped | KeyboardInterrupt):

@@ -75,7 +75,8 @@ class Resume:
             done_already = changes and changes[-1]["from"] == self.start_from.name and is_same_cure
             if not done_already and self.start_from.resolve() != self.run.last.resolve():
                 source = self.start_from
-                require(source.is_file(), f"--ckpt_path {source} does not exist.")
+                kept = ", ".join(path.name for path in self.run.all_checkpoints()) or "no checkpoint"
+                require(source.is_file(), f"--ckpt_path {source} does not exist. The run has {kept}.")
                 require(is_whole(source), f"--ckpt_path {source} is damaged. Use another of the run's checkpoints.")
         if trainer.ckpt_path:
             checkpoint = last if last and source == self.run.last else read_checkpoint(source)

@@ -23,6 +23,10 @@ _TUNABLE = (
     *("batch.micro", "batch.accumulation", "batch.ranks", "data.probed_samples"),
     *("trainer.gradient_clip_val", "optimizer.group", "ema"),
 )
+_GLOBAL_BATCH = (
+    " batch.global is --data.batch_size x --trainer.accumulate_grad_batches x ranks: with that product kept, "
+    "--allow_changes admits other factors."
+)
 
 
 def _plain(value: Any) -> Any:
@@ -122,12 +126,16 @@ def check_changes(changes: Differences, module: LightningModule, allow_changes: 
             return declared is None or name.removeprefix("model.") in declared
         return name.startswith(_TUNABLE)
 
+    if "model" in changes:
+        old, new = changes["model"]
+        raise UserError(f"The run in {run} is of a {old}, and this command trains a {new}. Give another --run_dir.")
     fixed = [name for name in changes if not tunable(name)]
     opening = f"This command differs from the one that began the run in {run}:{listed(changes)}\n"
     require(
         not fixed,
-        f"{opening}A run cannot go on with another {' or '.join(fixed)}, even with --allow_changes. Undo the change "
-        f"to resume, or give a new --run_dir, with --init_from {run} to start from this run's weights.",
+        f"{opening}A run cannot go on with another {' or '.join(fixed[:3])}, even with --allow_changes. Undo the "
+        f"change to resume, or give a new --run_dir, with --init_from {run} to start from this run's weights."
+        + (_GLOBAL_BATCH if fixed == ["batch.global"] else ""),
     )
     require(
         allow_changes or not changes,
@@ -136,7 +144,7 @@ def check_changes(changes: Differences, module: LightningModule, allow_changes: 
     )
 
 
-def check_shapes(saved: Mapping[str, Any], module: LightningModule, source: object) -> None:
+def check_shapes(saved: Mapping[str, Any], module: LightningModule, source: object, hint: str = "") -> None:
     """Name the weights that do not fit, where load_state_dict would end in a traceback."""
     if not module.strict_loading or type(module).configure_model is not LightningModule.configure_model:
         return
@@ -155,7 +163,7 @@ def check_shapes(saved: Mapping[str, Any], module: LightningModule, source: obje
     require(
         not misfits,
         f"The weights in {source} do not fit this model (saved -> needed):{listed(dict(misfits[:5]))}{more}\n"
-        "Give the model the settings that those weights were trained with.",
+        f"Give the model the settings that those weights were trained with.{hint}",
     )
 
 

@@ -14,6 +14,14 @@ def class_path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def class_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def is_our_model(path: str) -> bool:
+    return path.startswith("litrig.lit_models.")
+
+
 def stamp(checkpoint: dict[str, Any], module: object) -> None:
     checkpoint.setdefault("litrig", {}).update(format=FORMAT, model_class=class_path(type(module)))
 

@@ -17,6 +17,7 @@ from .graph_masks import Masker, join, shuffled
 from .graph_store import GraphStore
 from .loader import EvalLoader, TrainLoader
 from .order import Draw
+from .token_layouts import no_split
 
 
 class MaskedGraphs:
@@ -32,7 +33,7 @@ class MaskedGraphs:
     ) -> None:
         self.store, self.masker, self.baselines, self.sources = store, masker, baselines, sources
         self.numbers = store.numbers(split)
-        require(len(self), f"{store.folder} has no {split} split. Prepare it again with --{split}_fraction 0.1.")
+        require(len(self), no_split(store.folder, split))
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -107,6 +108,8 @@ class ChainGraphs(LightningDataModule):
             require(0 <= rate <= 0.5, f"--data.{name} must be from 0 to 0.5, not {rate}.")
         self.batch_size, self.num_workers = batch_size, num_workers
         self.store = GraphStore(Path(path).expanduser())
+        meta = self.store.meta
+        self.division = {"corpus": list(meta["records"].values()), "train": meta["graphs"].get("train", 0)}
         self.tokenizer = Tokenizer.find(str(self.store.folder))
         self.masker = Masker(self.tokenizer, mlm_rate, mnm_rate * (mnm != "tail"), mnm_rate * (mnm != "relation"))
 

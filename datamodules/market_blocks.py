@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from ..core.errors import RunError, first_line
 from ..core.files import atomic_folder, digest, remove_partials
-from ..core.messages import say
+from ..core.messages import counted, say
 from ..core.run_folder import FORMAT
 from .bar_features import FEATURES, MEMORY_BARS, WARM_UP_BARS, bar_features
 from .bar_spool import BarSpool
@@ -63,6 +63,7 @@ class Block:
     end: int
     is_last: bool
     settings: WindowSettings
+    split: str = "train"
 
     @property
     def name(self) -> str:
@@ -76,7 +77,12 @@ class Block:
 
 
 def plan_blocks(
-    shards: Sequence[Shard], start: int, end: int, settings: WindowSettings, rows: Callable[[Shard, int, int], float]
+    shards: Sequence[Shard],
+    start: int,
+    end: int,
+    settings: WindowSettings,
+    rows: Callable[[Shard, int, int], float],
+    split: str = "train",
 ) -> list[Block]:
     """``rows(shard, start, end)`` estimates the bars that count, so that a sliver of a shard is no block of its own."""
     earlier = [shard for shard in shards if settings.earliest <= shard.last < start]
@@ -92,7 +98,7 @@ def plan_blocks(
             groups[-1].append(shard)
             filled += rows(shard, start, end)
     return [
-        Block(tuple(group), tuple(before), start, end, group is groups[-1], settings)
+        Block(tuple(group), tuple(before), start, end, group is groups[-1], settings, split)
         for before, group in zip([history, *groups], groups, strict=False)
     ]
 
@@ -159,7 +165,8 @@ def _build(block: Block, folder: Path) -> None:
             counts.update(tickers=int((before == 0).sum()))
     (folder / "meta.json").write_text(json.dumps({"names": names}))
     say(
-        f"{block.name}: {counts['windows']:,} windows of {counts['tickers']:,} tickers. "
+        f"{block.name}, {block.split}: {counted(counts['windows'], 'window')} of "
+        f"{counted(counts['tickers'], 'ticker')}. "
         f"Masked {counts['splits']:,} likely splits and {counts['masked'] - counts['splits']:,} bad prints; "
         f"dropped {dropped:,} duplicate or bad rows."
     )

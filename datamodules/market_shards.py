@@ -15,7 +15,7 @@ from ..core.files import digest, read_json, write_json
 from ..core.messages import say
 from ..core.steps import is_fitting, run_seed
 from .bar_features import FEATURES
-from .bars import bar_size_text, time_text
+from .bars import DAY_MS, bar_size_text, milliseconds, time_text
 from .loader import EvalLoader, TrainLoader
 from .market_blocks import Block, BlockCache, WindowSettings, plan_blocks
 from .market_windows import MarketWindows, MixedWindows, require_windows
@@ -23,6 +23,8 @@ from .shard_catalog import Shard, bar_size_of, read_catalog
 
 _FIT_VAL_BLOCKS = 2
 _HELD_OUT = 0.2
+# No market is closed for longer.
+_LONGEST_CLOSE_MS = 10 * DAY_MS
 
 
 def _moment(option: str, value: str | int | date | None) -> int | None:
@@ -131,7 +133,7 @@ class MarketShards(LightningDataModule):
         if val_start is None:
             val_start = end - held_out if test_start is None else min(end, test_start) - held_out // 2
         if test_start is None:
-            test_start = (val_start + end) // 2
+            test_start = self._half_way(val_start, end)
         require(
             start <= val_start <= test_start and start < end,
             f"The bars run from {time_text(first)} to {time_text(last)} UTC, and --data.start, val_start and "
@@ -144,6 +146,20 @@ class MarketShards(LightningDataModule):
             "test": (test_start, end),
         }
 
+    def _half_way(self, start: int, end: int) -> int:
+        """By the clock; or by the bars, where the first half would be a night or a weekend."""
+        middle, later = (start + end) // 2, [np.zeros(0, np.int64)]
+        if not 0 < middle - start <= _LONGEST_CLOSE_MS:
+            return middle
+        for shard in (shard for shard in self.shards if shard.last >= start and shard.first < end):
+            for table in shard.tables(["timestamp"]):
+                times = np.unique(milliseconds(table["timestamp"].drop_null()).to_numpy())
+                if ((times >= start) & (times < middle)).any():
+                    return middle
+                later.append(times[(times >= middle) & (times < end)])
+        times = np.unique(np.concatenate(later))
+        return int(times[len(times) // 2]) if len(times) else middle
+
     def _cache(self) -> BlockCache:
         root = Path(self.trainer.default_root_dir if self.trainer else ".")
         folder = Path(self.hparams["cache_dir"] or root / "shard-cache").expanduser().absolute()
@@ -153,7 +169,7 @@ class MarketShards(LightningDataModule):
         stride = self._settings.stride if split == "train" else 1
         settings = replace(self._settings, stride=stride, earliest=self.spans["train"][0])
         start, end = self.spans[split]
-        blocks = plan_blocks(self.shards, start, end, settings, self._rows) if start < end else []
+        blocks = plan_blocks(self.shards, start, end, settings, self._rows, split) if start < end else []
         require(
             blocks,
             f"The {split} split, from {time_text(start)} to {time_text(end)} UTC, has no bars. "

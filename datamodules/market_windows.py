@@ -8,7 +8,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..core.errors import require
-from .bars import DAY_MS
+from .bars import DAY_MS, time_text
 from .market_blocks import Block, BlockArrays, BlockCache
 from .order import Draw, permuted
 
@@ -78,8 +78,9 @@ class MarketWindows:
 def require_windows(block: Block, count: int) -> None:
     require(
         count,
-        f"{block.name} gives no window: no ticker there has --data.lookback {block.settings.lookback} bars of history "
-        "and a bar after them. Use a shorter lookback, other tickers or more data.",
+        f"The {block.split} split, from {time_text(block.start)} to {time_text(block.end)} UTC, gives no window in "
+        f"{block.name}: no ticker has a bar there with --data.lookback {block.settings.lookback} bars before it and "
+        "one after. Move --data.val_start and --data.test_start, or give a shorter lookback or more data.",
     )
 
 

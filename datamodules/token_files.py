@@ -10,14 +10,8 @@ from ..core.tokenizer import Tokenizer
 from .loader import EvalLoader, TrainLoader
 from .music_vocabulary import CHORALE_PERIOD, is_chorale, is_music
 from .piece_windows import PieceWindows
-from .token_layouts import read_folder
+from .token_layouts import no_split, read_folder
 from .token_windows import TokenWindows
-
-_SPLIT_HINTS = {
-    "train": "Add a token file with train in its name.",
-    "val": "Prepare the data again with --val_fraction 0.1, or add a token file with val in its name.",
-    "test": "Prepare the data again with --test_fraction 0.05, or use validate.",
-}
 
 
 class TokenFiles(LightningDataModule):
@@ -64,7 +58,7 @@ class TokenFiles(LightningDataModule):
         require_positive("data.", vocab_size=vocab_size, fit_val_tokens=fit_val_tokens)
         self.path, self.context, self.batch_size, self.num_workers = path, context, batch_size, num_workers
         folder = read_folder(Path(path).expanduser())
-        self._shards = folder.splits
+        self._shards, self.division = folder.splits, folder.division
         self._windows: dict[str, TokenWindows] = {}
         self.tokenizer = folder.tokenizer
         if self.tokenizer is None and tokenizer not in (None, "char", "bpe"):
@@ -91,7 +85,7 @@ class TokenFiles(LightningDataModule):
 
     def windows(self, split: str) -> TokenWindows:
         if split not in self._windows:
-            require(split in self._shards, f"{self.path} has no {split} split. {_SPLIT_HINTS[split]}")
+            require(split in self._shards, no_split(Path(self.path), split))
             self._windows[split] = self._cut(split)
             self._windows[split].check_ids()
         return self._windows[split]

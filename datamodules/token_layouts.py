@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.errors import UserError, first_line, require
 from ..core.files import natural_key
-from ..core.run_folder import check_format
+from ..core.run_folder import check_format, shown
 from ..core.tokenizer import Tokenizer
 
 META, KIND = "meta.json", "litrig-tokens"
@@ -46,6 +46,18 @@ class TokenFolder:
     splits: dict[str, list[Shard]] = field(default_factory=dict)
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
+    #: The sizes by which to know the ``corpus`` however it is divided, and that of its ``train`` split.
+    division: dict[str, Any] | None = None
+
+
+def no_split(folder: Path, split: str) -> str:
+    if split == "train":
+        return f"{shown(folder)} has no train split. Add a token file with train in its name."
+    instead = ", or use validate" if split == "test" else ""
+    return (
+        f"{shown(folder)} has no {split} split. Train a new run with one, from --{split}_fraction 0.1 in prepare "
+        f"or --data.{split}_fraction 0.1 on raw files{instead}."
+    )
 
 
 def holds_tokens(path: Path) -> bool:
@@ -75,6 +87,9 @@ def read_folder(folder: Path) -> TokenFolder:
     if "val" not in found.splits and "test" in found.splits and not meta:
         # Folders with only train and test use the latter to watch training, so it is no untouched test split.
         found.splits["val"] = found.splits.pop("test")
+    if tokens := meta.get("tokens"):
+        corpus = [meta["documents"], meta["characters"]] if "documents" in meta else [sum(tokens.values())]
+        found.division = {"corpus": corpus, "train": tokens.get("train", 0)}
     _read_vocabulary(folder, found)
     return found
 
@@ -149,7 +164,13 @@ class _PlainUnpickler(pickle.Unpickler):
 def _read_vocabulary(folder: Path, found: TokenFolder) -> None:
     for path in (folder / "tokenizer.json", folder / "vocab.json"):
         if path.exists():
-            found.tokenizer = Tokenizer.find(str(path))
+            try:
+                found.tokenizer = Tokenizer(path.read_text(encoding="utf-8"))
+            except Exception as error:  # tokenizers raises the bare class
+                raise UserError(
+                    f"{path} is no tokenizer in the format of the tokenizers library ({first_line(error)}). "
+                    "Move it away, and give --data.tokenizer or --data.vocab_size."
+                ) from error
             return
     path = folder / "meta.pkl"
     if path.exists():

@@ -12,8 +12,9 @@ from torchmetrics import MeanMetric, Metric
 
 from ..core.checkpoint import stamp
 from ..core.errors import require, require_positive
+from ..core.messages import warn
 from ..core.run_folder import FORMAT, check_format
-from ..core.steps import closes_step, is_logged
+from ..core.steps import closes_step, is_fitting, is_logged
 from ..core.weights import use_averaged
 from .optimizers import build_optimizer, parameters_by_role
 from .schedules import WarmupDecay
@@ -63,6 +64,9 @@ class BaseModule(LightningModule):
         *("lr", "weight_decay", "beta1", "beta2", "eps", "muon_momentum", "embedding_lr_scale", "head_lr_scale"),
         *("grad_clip", "schedule", "warmup_steps", "warmup_ratio", "min_lr_ratio", "schedule_steps", "dropout"),
     )
+    #: Whether the split that was measured last holds some of the data that the model was trained on.
+    has_seen_split = False
+
     net: nn.Module
     split_metrics: Metric
 
@@ -155,7 +159,15 @@ class BaseModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._log_split("test")
 
+    def overlap_with_training(self, split: str) -> str | None:
+        """What to tell the user, if the model was trained on some of this split."""
+        return None
+
     def _log_split(self, split: str) -> None:
+        overlap = self.overlap_with_training(split)
+        self.has_seen_split = overlap is not None
+        if overlap and self.trainer.is_global_zero:
+            warn(overlap)
         values = {f"{split}/{name}": value for name, value in self.split_metrics.compute().items()}
         self.split_metrics.reset()
         self._log_at(self.global_step if self.trainer.state.fn == "fit" else None, values)
@@ -214,5 +226,5 @@ class BaseModule(LightningModule):
         ours = checkpoint.get("litrig", {})
         check_format(ours.get("format", FORMAT), "The checkpoint")
         self._schedule_length = ours.get("schedule_length")
-        if self._trainer is None or self.trainer.state.fn != "fit":
+        if not is_fitting(self._trainer):
             use_averaged(checkpoint)

@@ -128,7 +128,7 @@ class CausalLM(TokenizedModule):
         if tokenizer is None:
             raise UserError(
                 "This model was trained on token files that came with no tokenizer. "
-                "Name the one that made them with --tokenizer, or call generate_ids."
+                "Name the one that made them with --tokenizer. In Python, generate_ids needs none."
             )
         ids = tokenizer.encode(prompt).tolist()
         opening = tokenizer.vocabulary.get("\n", 0) if tokenizer.separator is None else tokenizer.separator

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
-from ..core.messages import warn
 from .base import BaseModule, Batch, TrainingValues, check_heads
 from .forecast_metrics import ForecastMetrics
 from .forecast_table import forecast_table
@@ -86,28 +85,26 @@ class Conformer(BaseModule):
         super().setup(stage)
         for name, given in from_datamodule(self.trainer, "model_settings", {}).items():
             own = self.hparams.get(name)
-            require(own in (None, given), f"The data has {name} {given}, and the model {own}. Make them agree.")
+            fix = (
+                "Give bars of that size" if name == "bar_seconds" else f"Give --data.{name} {str(own).replace(' ', '')}"
+            )
+            require(own in (None, given), f"The data has {name} {given}, and the model {own}. {fix}.")
         if stage == "fit":
             self._trained_until = self._span("train")[1]
 
     def _span(self, split: str) -> tuple[int | None, int | None]:
         return from_datamodule(self.trainer, "spans", {}).get(split, (None, None))
 
-    def _warn_if_trained_on(self, split: str) -> None:
+    def overlap_with_training(self, split: str) -> str | None:
         """The default cut-offs move when shards are added, and could slide back over the training bars."""
         start, until = self._span(split)[0], self._trained_until
-        if start is not None and until is not None and start < until and self.trainer.is_global_zero:
-            end_of_training = datetime.fromtimestamp(until / 1000, UTC).strftime("%Y-%m-%dT%H:%M")
-            warn(
-                f"The {split} split begins before the end of this model's training data, so these figures flatter it. "
-                f"Give --data.val_start {end_of_training} or later, and a --data.test_start after that."
-            )
-
-    def on_validation_end(self) -> None:
-        self._warn_if_trained_on("val")
-
-    def on_test_end(self) -> None:
-        self._warn_if_trained_on("test")
+        if start is None or until is None or start >= until:
+            return None
+        end_of_training = datetime.fromtimestamp(until / 1000, UTC).strftime("%Y-%m-%dT%H:%M")
+        return (
+            f"The {split} split begins before the end of this model's training data, so these figures flatter it. "
+            f"Give --data.val_start {end_of_training} or later, and a --data.test_start after that."
+        )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

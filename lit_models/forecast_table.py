@@ -52,7 +52,7 @@ def forecast_table(results: Mapping[str, float], horizons: Sequence[int]) -> str
         lines.append("The model beats no baseline, at any horizon.")
     else:
         for what, won in wins.items():
-            where = f"only at {', '.join(won)} bars ahead" if won else "at no horizon"
+            where = f"only at the horizon{'s' * (len(won) > 1)} {', '.join(won)}" if won else "at no horizon"
             lines.append(
                 f"On {what} the model beats the baselines {'at every horizon' if len(won) == len(scored) else where}."
             )

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from ..core.chain_graph import RANKED
 from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
+from ..core.messages import warn
 from ..core.tokenizer import IGNORE, Tokenizer
 from .base import Batch, TrainingValues, check_heads
 from .graph_metrics import GraphMetrics, Sums, graph_table, ranking_sums, summed
@@ -177,6 +178,15 @@ class GraphMERT(TokenizedModule):
         relations, frequent = batch["relation_targets"], batch["frequent_relation"].expand_as(guesses)
         sums["frequent/relation_accuracy"] = summed(relations == frequent)
         self.split_metrics.update(sums, relations, {"": guesses, "frequent/": frequent})
+
+    def on_validation_epoch_end(self) -> None:
+        hid_nothing = self.split_metrics.compute().keys().isdisjoint(("relation_loss", "tail_loss"))
+        if hid_nothing and self.trainer.is_global_zero and not self.trainer.sanity_checking:
+            warn(
+                "Validation hid no relation and no tail, so val/loss is of the text alone, and looks better than it "
+                "is. Give more triples, or hold out a larger share."
+            )
+        super().on_validation_epoch_end()
 
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         """Each graph's ``index``, ``source`` and ``line``, and its ``embedding``: the mean state of its roots."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..core.datamodule import from_datamodule
 from ..core.errors import require
+from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
 from .base import BaseModule
 
@@ -12,12 +13,24 @@ class TokenizedModule(BaseModule):
     """Takes its ``tokenizer`` from the DataModule or a checkpoint, and refuses data that was made with another."""
 
     tokenizer: Tokenizer | None = None
+    _trained_on: dict[str, Any] | None = None
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         tokenizer = from_datamodule(self.trainer, "tokenizer")
         if isinstance(tokenizer, Tokenizer):
             self._adopt(tokenizer)
+        if stage == "fit":
+            self._trained_on = from_datamodule(self.trainer, "division")
+
+    def overlap_with_training(self, split: str) -> str | None:
+        before, now = self._trained_on, from_datamodule(self.trainer, "division")
+        if not (before and now) or before["corpus"] != now["corpus"] or before["train"] <= now["train"]:
+            return None
+        return (
+            f"This is the model's own training data, divided anew: {1 - now['train'] / before['train']:.0%} of what it "
+            "trained on is now held out, so these figures may flatter it. For other shares, train a new run."
+        )
 
     def _adopt(self, tokenizer: Tokenizer) -> None:
         require(
@@ -31,8 +44,11 @@ class TokenizedModule(BaseModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint["litrig"]["tokenizer"] = self.tokenizer.definition if self.tokenizer else None
+        checkpoint["litrig"]["division"] = self._trained_on
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        if not is_fitting(self._trainer):
+            self._trained_on = checkpoint.get("litrig", {}).get("division")
         if definition := checkpoint.get("litrig", {}).get("tokenizer"):
             self._adopt(Tokenizer(definition))

@@ -93,7 +93,7 @@ class TwoNodes:
         env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **env}
         launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
         launch += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-        command = [str(ROOT / "cli.py"), *map(str, args), "--trainer.num_nodes=2", "--trainer.devices=1"]
+        command = [str(ROOT / "cli.py"), *map(str, args)]
         with self.output.open("w") as file:
             self._agents = [
                 subprocess.Popen([*launch, f"--node-rank={node}", *command], env=env, stdout=file, stderr=file)

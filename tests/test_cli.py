@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -11,6 +12,8 @@ import torch
 import yaml
 
 from litrig import workflows
+from litrig.callbacks import Checkpointing
+from litrig.datamodules import TokenFiles
 from litrig.lit_models import GPT
 from litrig.workflows.preset_files import preset_names
 from tests.inputs import prepared_text, synthetic_text
@@ -68,6 +71,67 @@ def test_the_wrong_verb_names_the_right_one(litrig, tokens):
     assert "does not forecast. Use: litrig generate" in litrig("forecast", "run", "bars.csv", status=2)
 
 
+def test_a_run_is_named_either_way_and_a_folder_beside_it_gets_a_hint(litrig, tokens):
+    litrig(*gpt_args(tokens, "runs/a", steps=1))
+    assert litrig("validate", "runs/a") == litrig("validate", "--run_dir", "runs/a")
+    assert litrig("generate", "--seed=0", "--run_dir", "runs/a") == litrig("generate", "runs/a", "--seed=0")
+    for folder in ("runs", "runs/a/checkpoints"):
+        assert "It is no run folder. Did you mean runs/a?" in litrig("generate", folder, status=2)
+    assert "Name it losses.parquet" in litrig("predict", "runs/a", "--out=losses.csv")
+
+
+def test_help_leads_to_a_presets_own_options(litrig):
+    assert "litrig fit --config PRESET --data.help" in litrig("fit", "--help")
+    assert "--data.val_start" in litrig("fit", "--config", "conformer-demo", "--data.help").replace("init_args.", "")
+    assert litrig("--version").startswith("litrig 0.")
+
+
+def test_options_that_have_no_effect_are_named(litrig, tokens):
+    idle = ["--data.test_fraction=0.2", "--model.warmup_ratio=0.5", "--model.warmup_steps=1"]
+    printed = litrig(*gpt_args(tokens, "run", *idle, steps=1))
+    assert "--data.test_fraction has no effect" in printed and "--model.warmup_ratio has no effect" in printed
+    Path("short.yaml").write_text("trainer: {max_steps: 2}")
+    assert "--trainer.max_steps has no effect" in litrig(*gpt_args(tokens, "b"), "--config=short.yaml")
+    assert "ends the run at step 2" in litrig("fit", "--run_dir=b", "--trainer.max_epochs=3")
+    assert "WARNING" not in litrig(*gpt_args(tokens, "c", steps=1))
+
+
+def test_training_data_that_is_divided_anew_is_no_honest_measure(litrig):
+    prepared_text(Path("first"), 3000)
+    prepared_text(Path("second"), 3000, test_fraction=0.09)
+    prepared_text(Path("other"), 3001, seed=1, test_fraction=0.09)
+    litrig(*gpt_args("first", "run", steps=1))
+    assert "WARNING" not in litrig("test", "run", "--data.path=other") + litrig("validate", "run")
+    assert "10% of what it trained on is now held out" in litrig("validate", "run", "--data.path=second")
+    assert "whole validation split" not in (workflows.export("run", "export") / "README.md").read_text()
+    assert "now held out" in litrig("validate", "export", "--data.path=second")
+
+
+def test_a_run_that_cannot_go_on_says_why(litrig, tokens):
+    timed = gpt_args(tokens, "timed", "--trainer.max_time=00:00:00:01", steps=10**6)
+    assert "Out of time" in litrig(*timed)
+    assert "used up --trainer.max_time" in litrig(*timed)
+    litrig(*gpt_args(tokens, "run", steps=2))
+    elsewhere = gpt_args(tokens, "new", "--ckpt_path=run/checkpoints/last.ckpt", steps=2)
+    assert "nothing is left to train" in litrig(*elsewhere, status=2)
+    other_model = "fit", "--config=trntr-demo", "--run_dir=run", f"--data.path={tokens}"
+    assert "is of a GPT, and this command trains a TRNTR" in litrig(*other_model, status=2)
+    assert "prepared tokens, and this model reads bars" in litrig(
+        "fit", "--config=conformer-demo", f"--data.path={tokens}", status=2
+    )
+    assert "is a GPT, and its weights do not fit a Conformer" in litrig(
+        "fit", "--config=conformer-demo", "--init_from=run", status=2
+    )
+
+
+def test_the_verbs_serve_a_run_of_a_stock_trainer(tokens):
+    data = TokenFiles(tokens, context=16)
+    trainer = lightning.Trainer(max_steps=2, callbacks=[Checkpointing("run")], logger=False, enable_checkpointing=False)
+    model = GPT(**data.model_settings, layers=1, heads=1, width=8)
+    trainer.fit(model, data)
+    assert workflows.validate("run") == trainer.validate(model, data)[0]
+
+
 def test_data_of_another_vocabulary_is_not_scored(litrig, tokens, tmp_path):
     litrig(*gpt_args(tokens, "run"))
     Path("other.txt").write_text(synthetic_text(3000).upper())
@@ -87,6 +151,16 @@ def test_data_of_another_vocabulary_is_not_scored(litrig, tokens, tmp_path):
         (["--model.heads", "5"], "--model.width 64 must be a multiple"),
         (["--model.lr", "fast"], "lr"),
         (["--model.colour", "red"], "colour"),
+        (["--model.learning_rate", "1"], "GPT has no --model.learning_rate. Did you mean --model.lr? See: "),
+        (["--model.batch_size", "1"], "Did you mean --data.batch_size?"),
+        (["--data.contxt", "1"], "Did you mean --data.context?"),
+        (["--lr", "1"], "There is no --lr. Did you mean --model.lr?"),
+        (["--max_steps", "1"], "Did you mean --trainer.max_steps?"),
+        (["--resume"], "the same command goes on"),
+        (["--model.compile"], "a switch takes true or false"),
+        (["--model.optimizer", "adam"], "--model.optimizer must be one of adamw, adamw8bit, muon."),
+        (["--model.layers", "two"], "--model.layers must be a whole number, not two."),
+        (["--data", "."], "For files, give --data.path ."),
         (["--trainer.precision", "12"], "precision"),
         (["--trainer.accelerator", "abacus"], "abacus"),
         (["--checkpoint.monitor", "val/other_loss"], "val/other_loss is not logged"),
@@ -110,6 +184,11 @@ def test_a_mistake_gets_status_2_and_one_message_before_the_first_step(litrig, t
     [
         (["fit"], "Give --config"),
         (["fit", "--config", "gpt-shakespeare"], "Give --data.path"),
+        (["fit", "gpt-demo"], "as --config gpt-demo"),
+        (["fit", "--run_dir", "typo"], "typo has no run to go on with"),
+        (["fit", "--model.lr", "1", "--config", "gpt-demo"], "Put --config first"),
+        (["generate", "run", "Once"], "See: litrig generate --help"),
+        (["report", "hf://me/runs/web"], "A report is of local folders"),
         (["validate"], "Give --run_dir"),
         (["validate", "--run_dir", "."], "has no checkpoint yet"),
         (["generate", "nowhere"], "nowhere does not exist"),
@@ -152,8 +231,6 @@ def test_files_of_the_users_are_not_overwritten(litrig, tokens):
 
 
 def test_a_module_reloads_however_it_was_built(litrig, tmp_path):
-    from litrig.datamodules import TokenFiles
-
     folder = prepared_text(tmp_path / "tokens", 2000)
     litrig(*gpt_args(folder, "cli"))
     data = TokenFiles(folder, context=16)

@@ -156,3 +156,20 @@ def test_too_little_history_and_another_bar_size_are_named(planted, litrig):
     printed = litrig("forecast", planted, "mixed.csv")
     assert "SYNTHETIC1 has 10" in printed
     assert printed.count("\nSYNTHETIC0,") == 3
+
+
+def test_a_forecast_says_when_it_had_to_assume_a_zone(planted, litrig):
+    bars = synthetic_bars(tickers=1, bars=100).to_pandas()
+    bars.assign(timestamp=pd.to_datetime(bars.timestamp, utc=True)).to_csv("zoned.csv")
+    bars.assign(timestamp=bars.timestamp.dt.strftime("%Y-%m-%d %H:%M")).to_csv("naive.csv")
+    assert "taken as UTC" in litrig("forecast", planted, "naive.csv")
+    assert "taken as UTC" not in litrig("forecast", planted, "naive.csv", "--timezone=Asia/Tokyo")
+    assert "taken as UTC" not in litrig("forecast", planted, "zoned.csv")
+
+
+def test_the_card_has_a_column_for_each_horizon(planted):
+    measured = workflows.test(planted)
+    card = (workflows.export(planted, "export") / "README.md").read_text()
+    accuracies = " | ".join(f"{measured[f'test/direction_acc/{horizon}']:.4f}" for horizon in (1, 3, 15))
+    assert f"| `test/direction_acc` | {accuracies} |" in card
+    assert "| by horizon | 1 | 3 | 15 |" in card

@@ -26,7 +26,7 @@ def test_the_python_examples(page, runs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["graphmert", "trntr", "music"])
+@pytest.mark.parametrize("page", ["conformer", "graphmert", "trntr", "music"])
 def test_a_models_demo_commands(litrig, page):
     commands = re.findall(r"^    litrig (.*-demo.*)$", (ROOT / "docs" / f"{page}.md").read_text(), re.MULTILINE)
     assert len(commands) >= 3

@@ -65,7 +65,8 @@ def test_every_verb_uses_the_average_of_tied_weights(litrig, tokens):
 def test_early_stopping_counts_validations_and_takes_a_new_patience(litrig, tokens):
     args = gpt_args(tokens, "run", "--early_stopping.min_delta=10", steps=100)
     assert "Stopped early at step 15" in litrig(*args, "--early_stopping.patience=2")
-    assert "already finished" in litrig(*args, "--early_stopping.patience=2")
+    printed = litrig(*args, "--early_stopping.patience=2")
+    assert "already finished" in printed and "It stopped early" in printed
     assert "Stopped early at step 25" in litrig(*args, "--early_stopping.patience=4", "--trainer.max_steps=101")
 
 

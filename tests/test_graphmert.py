@@ -196,6 +196,11 @@ def test_telemetry_counts_graphs_and_their_live_slots(trained):
     assert 50 < row["tokens_per_second"] / row["samples_per_second"] < 1024
 
 
+def test_a_validation_that_hides_no_triple_says_so(litrig, trained):
+    assert "val/loss is of the text alone" in litrig("validate", trained, "--data.mnm_rate=0")
+    assert "WARNING" not in litrig("validate", trained)
+
+
 def test_predict_embeds_every_graph(trained, graphs):
     table = pq.read_table(workflows.predict(trained)).to_pydict()
     assert table["index"] == list(range(json.loads((graphs / "meta.json").read_text())["records"]["graphs"]))

@@ -219,3 +219,11 @@ def test_a_sliver_of_a_shard_or_a_few_tickers_make_no_empty_block(monkeypatch):
         loader = MarketShards(write_shards("shards"), **SETTINGS, **options).train_dataloader()
         assert len(loader.dataset.blocks) == blocks
         assert len(list(loader)) == len(loader)
+
+
+def test_the_default_validation_split_is_never_a_night():
+    bars = synthetic_bars(tickers=2, bars=5 * 1440, minutes=1).to_pandas()
+    data = MarketShards(write_shards("week", bars[bars.timestamp.dt.hour.between(14, 20)]), lookback=8, horizons=[1])
+    val, test = (everything(loader)["time"] for loader in (data.val_dataloader(), data.test_dataloader()))
+    assert val.max() < test.min()
+    assert len(val) == len(test) == 2 * (7 * 60 // 2 - 1)

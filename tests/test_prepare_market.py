@@ -114,7 +114,7 @@ def test_bad_rows_and_duplicates_are_dropped_and_reported(litrig):
     Path("ACME.csv").write_text(lines() + "\n".join([*bad, "2024-03-03,1,200.5,2,1,1,1", lines().splitlines()[3]]))
     printed = litrig("prepare", "market", "ACME.csv", "--out", "out")
     assert "30 1-hour bars of ACME, from 2024-01-31 10:00 to 2024-02-01 15:00 UTC" in printed
-    assert "Dropped 5 bad rows and 1 duplicates" in printed
+    assert "Dropped 5 bad rows and 1 duplicate." in printed
     assert "2024-02-00" in printed
 
 

@@ -159,6 +159,15 @@ def test_the_report_overlays_runs_marks_restarts_and_keeps_text_as_text(litrig):
     assert "is no litrig report" in litrig("report", "first", "--out", "first/config.yaml", status=2)
 
 
+def test_the_report_draws_baselines_on_their_metrics_chart_and_leaves_out_unstarted_runs(litrig):
+    names = ["val/mae/5", "val/mae_zero/5", "val/mae_reverse/5", "val/tail_mrr", "val/copy/tail_mrr", "val/is_zero/1"]
+    for run in ("run", "unstarted"):
+        Path(run).mkdir()
+    Path("run/telemetry.jsonl").write_text(json.dumps({"step": 1, **dict.fromkeys(names, 0.5)}) + "\n")
+    assert "Left out, with no telemetry.jsonl: unstarted" in litrig("report", "run", "unstarted")
+    assert (Page("report.html").count("line c0"), Page("report.html").count("baseline c0")) == (3, 3)
+
+
 @pytest.mark.slow
 def test_wandb_keeps_one_run_across_restarts(tokens, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record

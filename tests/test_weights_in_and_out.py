@@ -69,6 +69,9 @@ def test_to_the_hub_and_back(litrig, tokens, hub, monkeypatch, tmp_path):
         litrig(*gpt_args(tokens, f"tuned{number}", f"--init_from={address}", "--model.lr=1e-20", steps=1))
         torch.testing.assert_close(last_checkpoint(f"tuned{number}")["state_dict"], workflows.load("run").state_dict())
     assert "no checkpoint of a run named other" in litrig("generate", "hf://me/backups/other", status=2)
+    assert 'base_model: "me/model"' in (workflows.export("tuned0", "tuned-export") / "README.md").read_text()
+    litrig("fit", "--config=trntr-demo", f"--data.path={tokens}", "--trainer.max_steps=1")
+    assert "me/model holds a GPT" in litrig("export", "runs/trntr-demo", "--out=other", "--push=me/model", status=2)
     hub.repos["me/backups"].write({"config.json": b"{}"})
     assert "no export of litrig's" in litrig("export", "run", "--out=again", "--push=me/backups", status=2)
     assert not Path("again").exists()
@@ -107,6 +110,8 @@ def test_finetuning_takes_the_shape_and_tokenizer_and_then_needs_no_source(litri
     Path("gpt2-folder").rename("gone")
     assert "Resuming at step 1" in litrig(*finetune("gpt2-folder", "--trainer.max_steps=2"))
     assert "Resuming at step 2" in litrig("fit", "--run_dir=run", "--trainer.max_steps=3")
+    card = (workflows.export("run/checkpoints/last.ckpt", "export") / "README.md").read_text()
+    assert "started from the weights of `gpt2-folder`" in card and "base_model" not in card
 
 
 def test_the_source_is_read_once(litrig, gpt2):

@@ -8,7 +8,7 @@ import torch
 
 from ..core.errors import RunError, UserError
 from ..core.files import atomic_file
-from ..core.messages import say
+from ..core.messages import counted, duration, say
 from ..core.run_folder import StrPath
 from ..datamodules.music_vocabulary import END, START, MusicVocabulary, is_chorale
 from ..datamodules.prepare import scores
@@ -47,7 +47,7 @@ def compose(
     with atomic_file(out) as file:
         file.write(score.dumps_midi())
     seconds = score.to("second")
-    say(f"Wrote {out}: {score.note_num():,} notes in {seconds.end():.0f} s.")
+    say(f"Wrote {out}: {counted(score.note_num(), 'note')} that play for {duration(seconds.end())}.")
     if plot:
         draw_piano_roll(seconds, decode(names).to("second").end() if primer else None, Path(plot))
         say(f"Drew {plot}.")
@@ -55,13 +55,16 @@ def compose(
 
 def draw_piano_roll(score: Any, primer_end: float | None, path: Path) -> None:
     """Of a score in seconds, with a colour for each instrument."""
+    from matplotlib import colormaps
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 4.5), layout="constrained")
     axes = figure.subplots()
-    for number, track in enumerate(track for track in score.tracks if len(track.notes)):
+    tracks = [track for track in score.tracks if len(track.notes)]
+    colors = colormaps["tab10" if len(tracks) <= 10 else "tab20"]
+    for number, track in enumerate(tracks):
         notes = track.notes.numpy()
-        look = {"color": f"C{number}", "edgecolor": "white", "linewidth": 0.3, "label": track.name}
+        look = {"color": colors(number % colors.N), "edgecolor": "white", "linewidth": 0.3, "label": track.name}
         axes.barh(notes["pitch"], notes["duration"], 1, notes["time"], **look)
     if primer_end is not None:
         axes.axvline(primer_end, color="gray", linestyle="--", label="end of the primer")
@@ -71,5 +74,5 @@ def draw_piano_roll(score: Any, primer_end: float | None, path: Path) -> None:
     axes.set(xlabel="seconds", xlim=(0, None), axisbelow=True)
     axes.grid(axis="y", color="0.9")
     handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles[:12], labels[:12], loc="outside upper left", ncols=6, frameon=False)
+    figure.legend(handles[:21], labels[:21], loc="outside upper left", ncols=6, frameon=False)
     save_figure(figure, path)

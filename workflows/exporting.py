@@ -31,7 +31,7 @@ def export(run: StrPath, out: StrPath, bf16: bool = False, push: str | None = No
     checkpoint = trained.checkpoint
     require("model_class" in checkpoint.get("litrig", {}), f"{trained.name} was not saved by litrig.")
     say(f"Using {trained}.")
-    hub = open_for_export(push, public) if push else None
+    hub = open_for_export(push, public, checkpoint["litrig"]["model_class"]) if push else None
     metrics = measured(RunFolder(run), checkpoint)
     with atomic_folder(folder) as partial:
         written = write_export(checkpoint, partial, bf16, metrics)

@@ -9,7 +9,7 @@ import torch
 
 from ..core.errors import require
 from ..core.files import write_text
-from ..core.messages import say, warn
+from ..core.messages import counted, say, warn
 from ..core.run_folder import StrPath
 from ..datamodules.bar_features import MEMORY_BARS, WARM_UP_BARS, bar_features
 from ..datamodules.bars import Bars, bar_size_text, merge
@@ -19,6 +19,7 @@ from ..datamodules.prepare.sources import list_files
 from ..datamodules.prepare.tables import KINDS, is_table_file
 from .forecast_plot import plot_forecasts
 from .outputs import check_new, check_plot_path, csv_text
+from .preparation import demos_written_out
 from .trained import load_for
 
 _TICKERS_AT_ONCE = 16
@@ -44,13 +45,15 @@ def forecast(
         plot: Also draw them in this new .png, .svg or .pdf file.
         **options: Those of ``prepare market``, such as ``timezone``.
     """
+    require(not (is_table_file(str(run)) and Path(run).is_file()), f"Give the run first, and then {run}.")
     check_new(out, plot)
     check_plot_path(plot)
     reading = ReadOptions(**options)
     model = load_for("forecast", run)
     require(model.hparams["bar_seconds"], f"{run} was not trained on MarketShards, so its features are not known.")
     lookback, bar_ms = model.hparams["lookback"], round(1000 * model.hparams["bar_seconds"])
-    recent = _recent_bars(list_files(bars, is_table_file, KINDS), reading, lookback, bar_ms)
+    with demos_written_out("market", bars) as sources:
+        recent = _recent_bars(list_files(sources, is_table_file, KINDS), reading, lookback, bar_ms)
     made = bar_features(recent, bar_ms, model.hparams["max_move"])
 
     rows = []
@@ -66,10 +69,10 @@ def forecast(
             rows += [bar | {"horizon": h, "return": value, "p_rise": chance} for h, value, chance in by_horizon]
     if out:
         write_text(Path(out), as_csv(rows))
+        say(f"Wrote {counted(len(rows), 'forecast')} to {out}.")
     if plot:
         plot_forecasts(recent, rows, bar_ms, Path(plot))
-    if out or plot:
-        say(f"Wrote {len(rows):,} forecasts to {' and '.join(map(str, filter(None, (out, plot))))}.")
+        say(f"Drew {plot}.")
     return rows
 
 
@@ -85,6 +88,8 @@ def _recent_bars(files: list[str], reading: ReadOptions, lookback: int, bar_ms: 
     for seen in report:
         if seen.bad_rows:
             warn(f"Dropped {seen.bad_rows:,} bad rows of {seen.name}, such as: {seen.first_bad_row}")
+    if reading.timezone == "UTC" and any(seen.assumed_zone for seen in report):
+        say("The times name no zone, and are taken as UTC. If the training data had a --timezone, give it here too.")
     found = common_bar_size(report)
     require(
         found in (None, bar_ms),

@@ -41,7 +41,7 @@ def generate(
     check_plot_path(plot)
     model = load_for("generate", run)
     if depth := {name: sampling.pop(name) for name in _DEPTH if name in sampling}:
-        require(isinstance(model, TRNTR), f"--{next(iter(depth))} is for TRNTR, and {run} is none. Leave it out.")
+        require(isinstance(model, TRNTR), f"--{next(iter(depth))} is only for TRNTR. Leave it out.")
         model.set_depth(**depth)
     if tokenizer is not None:
         require(model.tokenizer is None, f"{run} has its own tokenizer. Leave --tokenizer out.")

@@ -1,12 +1,12 @@
 """The report verb: runs' curves and configs as one HTML page, with no script and nothing to fetch."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from string import Template
-from typing import Any
 
 import yaml
 
@@ -14,11 +14,15 @@ from ..core.errors import require
 from ..core.files import read_json, write_text
 from ..core.health import verdict
 from ..core.history import read_rows
+from ..core.messages import counted, warn
 from ..core.run_folder import RunFolder, StrPath
+from .preset_files import flattened
 from .svg_chart import COLORS, Curve, chart
 
 _NOT_CURVES = ("step", "time", "epoch")
 _NOT_DRAWN = re.compile(r"(_se|/days|/moves)/")
+#: A baseline's name is its metric's with one of these in it.
+_BASELINE = re.compile(r"_(majority|reverse|zero)(?=/\d+$)|(?<=/)(frequent|copy)/")
 _OWN_MARK = b'content="litrig report"'
 
 
@@ -39,7 +43,7 @@ class _Run:
 
     def summary(self) -> list[str]:
         beat = read_json(self.folder.heartbeat)
-        restarts = f"{len(self.restarts)} restart{'' if len(self.restarts) == 1 else 's'}"
+        restarts = counted(len(self.restarts), "restart")
         state = f"{verdict(beat)} at " if "stuck_after" in beat else ""
         lines = [f"{state}step {beat.get('step', self.last_step):,}, {restarts}"]
         for verb in ("validate", "test"):
@@ -49,9 +53,20 @@ class _Run:
         return lines
 
 
+def _with_curves(paths: Sequence[StrPath]) -> list[StrPath]:
+    """Leaves out the runs that ended before their first step, which a glob such as runs/* also names."""
+    for path in paths:
+        require(not str(path).startswith("hf://"), f"A report is of local folders. Download {path} first.")
+    unstarted = [path for path in paths if RunFolder(path).root.is_dir() and not RunFolder(path).telemetry.is_file()]
+    if not 0 < len(unstarted) < len(paths):
+        return list(paths)
+    warn(f"Left out, with no telemetry.jsonl: {', '.join(map(str, unstarted))}.")
+    return [path for path in paths if path not in unstarted]
+
+
 def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report.html") -> Path:
     """Write a self-contained page of the runs' curves, restarts and configs; returns its path."""
-    found = [_Run(path) for path in ([runs] if isinstance(runs, str | Path) else runs)]  # type: ignore[union-attr]
+    found = [_Run(path) for path in _with_curves([runs] if isinstance(runs, str | os.PathLike) else runs)]
     target = Path(out)
     require(
         not target.exists() or (target.is_file() and _OWN_MARK in _start_of(target)),
@@ -84,29 +99,32 @@ def _section(metric: str) -> str:
     return "Optimizer and machine" if is_rig else "Metrics"
 
 
+def _by_chart(runs: list[_Run]) -> dict[str, list[Curve]]:
+    charts = defaultdict(list)
+    for number, run in enumerate(runs):
+        for name, points in run.curves.items():
+            metric, rule = _BASELINE.sub("", name), _BASELINE.search(name)
+            if rule and metric in run.curves:
+                charts[metric].append(Curve(number, points, (), rule[1] or rule[2]))
+            else:
+                charts[name].append(Curve(number, points, run.restarts))
+    return charts
+
+
 def _charts(runs: list[_Run]) -> str:
     last_step = max(1, *(run.last_step for run in runs))
     sections: dict[str, list[str]] = {"Loss": [], "Metrics": [], "Optimizer and machine": []}
-    for metric in dict.fromkeys(name for run in runs for name in run.curves):
-        curves = [Curve(n, run.curves[metric], run.restarts) for n, run in enumerate(runs) if metric in run.curves]
+    for metric, curves in _by_chart(runs).items():
         sections[_section(metric)].append(chart(metric, curves, last_step))
     return "\n".join(
         f'<h2>{title}</h2><div class="charts">{"".join(charts)}</div>' for title, charts in sections.items() if charts
     )
 
 
-def _flat(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _flat(item, prefix if name == "init_args" else f"{prefix}{name}.")
-    else:
-        yield prefix.rstrip("."), str(value)
-
-
 def _configs(names: list[str], runs: list[_Run]) -> str:
-    settings = [dict(_flat(yaml.safe_load(run.config_text) or {})) for run in runs]
+    settings = [dict(flattened(yaml.safe_load(run.config_text) or {})) for run in runs]
     keys = dict.fromkeys(key for own in settings for key in own if key != "run_dir")
-    rows = [[key, *(own.get(key, "") for own in settings)] for key in keys]
+    rows = [[key, *(str(own.get(key, "")) for own in settings)] for key in keys]
     differing = ["".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows if len(set(row[1:])) > 1]
     header = "".join(f'<th class="c{number % COLORS}">{escape(name)}</th>' for number, name in enumerate(names))
     table = f'<div class="scroll"><table><tr><th>What differs</th>{header}<tr>{"<tr>".join(differing)}</table></div>'

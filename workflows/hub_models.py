@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..callbacks.hub_pull import BEST, LAST
+from ..core.checkpoint import class_name
 from ..core.errors import require
 from ..core.files import write_text
 from ..core.hub import HubFolder, explained, is_repo_id, split_address
@@ -46,7 +47,7 @@ def download(address: str) -> Path:
     return folder
 
 
-def open_for_export(repo_id: str, public: bool) -> HubFolder:
+def open_for_export(repo_id: str, public: bool, model_class: str | None = None) -> HubFolder:
     """Made if it is new. Checked before anything is written, so that a refusal leaves nothing to clear away."""
     require(is_repo_id(repo_id), f"--push must be OWNER/REPO, not {repo_id}.")
     hub = HubFolder(repo_id, "")
@@ -55,6 +56,8 @@ def open_for_export(repo_id: str, public: bool) -> HubFolder:
         hub.api.auth_check(repo_id, write=True)
         content, ours = _export_config(hub, "main")
     require(ours or not content, f"{repo_id} holds a model that is no export of litrig's. Push to another repository.")
+    there = ours.get("model_class", model_class)
+    require(model_class in (None, there), f"{repo_id} holds a {class_name(there or '')}. Push to another repository.")
     return hub
 
 

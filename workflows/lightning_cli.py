@@ -10,14 +10,17 @@ import yaml
 from jsonargparse import Namespace
 from lightning import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_only
 
 from ..callbacks import EMA, AtomicCheckpointIO, Checkpointing, EarlyStop, Heartbeat, HubSync, WandbRun
 from ..callbacks.run_settings import check_shapes
 from ..core.errors import UserError, require
-from ..core.messages import say
+from ..core.messages import say, warn
 from ..core.run_folder import RunFolder
 from . import rig
 from .export_folder import is_export
+from .help_text import TITLES
+from .idle_options import idle_options
 from .measurements import record
 from .parse_errors import explain, user_errors_unwrapped
 from .predictions import ParquetPredictions, may_replace
@@ -26,7 +29,14 @@ from .trained import Trained, open_trained
 
 _RIG_SECTIONS = {"checkpoint": Checkpointing, "hub": HubSync, "wandb": WandbRun, "heartbeat": Heartbeat}
 _RIG_SECTIONS |= {"ema": EMA, "early_stopping": EarlyStop}
+_NOT_PARQUET = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xlsx", ".npy")
 _NOT_OPTIONS = {"run_dir", "allow_changes", "start_from", "config"}
+_FIXED_OPTIONS = {"config", "run_dir", "init_from", "allow_changes", "seed_everything", "ckpt_path"} | {
+    f"{section}.{name}"
+    for section, kind in {"trainer": Trainer, **_RIG_SECTIONS}.items()
+    for name in inspect.signature(kind).parameters
+    if name not in _NOT_OPTIONS
+}
 
 
 class Metrics(dict[str, float]):
@@ -43,7 +53,7 @@ class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:  # jsonargparse is trying alternatives, and catches its own class
             super().error(message, ex)
-        raise UserError(explain(message)) from ex
+        raise UserError(explain(message, _FIXED_OPTIONS)) from ex
 
 
 class _Opened(AtomicCheckpointIO):
@@ -68,6 +78,7 @@ class RigCLI(LightningCLI):
     def __init__(self, verb: str, args: list[str], checkpoint: Trained | Path | None = None) -> None:
         self.verb, self.trained = verb, open_trained(checkpoint) if isinstance(checkpoint, Path) else checkpoint
         self.result: Any = None
+        self._args = args
         with tempfile.TemporaryDirectory() as self._scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             if verb != "fit":
@@ -88,6 +99,7 @@ class RigCLI(LightningCLI):
         return {self.verb: super().subcommands()[self.verb] | {"weights_only", "verbose", "return_predictions"}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        self._verb_parser: Any = parser
         parser.add_argument("--run_dir", type=str | None, help="The run folder. For fit, runs/CONFIG by default.")
         if self.verb == "predict":
             parser.add_argument("--out", type=str | None, help="The Parquet file; RUN/predictions.parquet by default.")
@@ -113,6 +125,8 @@ class RigCLI(LightningCLI):
             parser.set_defaults({"ema.decay": None})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        for name, group in self._verb_parser.groups.items():
+            group.title = TITLES.get(name, group.title)
         super().parse_arguments(parser, args)
         self.options: Namespace = self.config[self.verb]
         # Taken out here, because LightningCLI would silently put the file's hyperparameters over the user's flags.
@@ -128,6 +142,9 @@ class RigCLI(LightningCLI):
         resolution = Resolution(self.options, self.run, self.trained)
         resolution.fill_in()
         self._recorded = self._dump()
+        if self.verb == "fit":
+            for message in idle_options(self._args, self.options, resolution.is_prepared):
+                rank_zero_only(warn)(message)
         resolution.prepare_data(self.run.data if self.run else Path(self._scratch))
         self._init_from = resolution.opened_source or self.options.get("init_from")
 
@@ -186,6 +203,8 @@ class RigCLI(LightningCLI):
         out = self.options.out or (self.run and self.run.root / "predictions.parquet")
         require(out, "Give --out, the Parquet file to write.")
         self.result = Path(str(out)).absolute()
+        if self.result.suffix.lower() in _NOT_PARQUET:
+            rank_zero_only(warn)(f"predict writes Parquet, whatever the name. Name it {self.result.stem}.parquet.")
         require(may_replace(self.result), f"{out} exists and holds no litrig predictions. Give another --out.")
         self.trainer.callbacks.append(ParquetPredictions(self.result))  # type: ignore[attr-defined]
         self.trainer.predict(model, datamodule=datamodule, return_predictions=False, **self._weights(model))
@@ -208,4 +227,12 @@ class RigCLI(LightningCLI):
             if hasattr(self.model, "describe_metrics"):
                 self.result.text = self.model.describe_metrics(self.result)
             if self.run and self.trained:
-                record(self.run, self.verb, self.result, self.trained.checkpoint, self._recorded, self.model.hparams)
+                record(
+                    self.run,
+                    self.verb,
+                    self.result,
+                    self.trained.checkpoint,
+                    self._recorded,
+                    self.model.hparams,
+                    getattr(self.model, "has_seen_split", False),
+                )

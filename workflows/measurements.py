@@ -38,10 +38,11 @@ def record(
     checkpoint: Mapping[str, Any],
     config: Mapping[str, Any],
     settings: Mapping[str, Any],
+    was_trained_on: bool = False,
 ) -> None:
     """``config`` and the model's ``settings`` are those of the measurement, which may differ from the training's."""
     trained, limits = checkpoint.get("hyper_parameters", {}), config["trainer"]
-    is_plain = all(settings.get(name, value) == value for name, value in trained.items())
+    is_plain = not was_trained_on and all(settings.get(name, value) == value for name, value in trained.items())
     before, now = (_data_settings(one) for one in (checkpoint.get("litrig", {}).get("config", {}), config))
     is_plain &= all(now.get(name, value) == value for name, value in before.items() if name not in _NO_EFFECT)
     is_plain &= limits["limit_val_batches" if verb == "validate" else "limit_test_batches"] is None

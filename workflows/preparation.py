@@ -1,11 +1,12 @@
 """The prepare verb, and the preparing of raw files that ``--data.path`` names."""
 
+import contextlib
 import glob
 import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,14 @@ from typing import Any
 from filelock import FileLock
 
 from ..core.errors import UserError, require
-from ..core.files import content_digest, digest, remove_partials
-from ..core.messages import say
+from ..core.files import content_digest, digest, read_json, remove_partials
+from ..core.messages import counted, say
 from ..core.run_folder import StrPath, shown
 from ..core.tokenizer import Tokenizer
 from ..datamodules.graph_store import holds_graphs
 from ..datamodules.prepare import demo, documents, graphs, midi, tables
 from ..datamodules.prepare.market import describe_market, prepare_market
-from ..datamodules.prepare.sources import is_url, list_files
+from ..datamodules.prepare.sources import as_names, is_url, list_files
 from ..datamodules.prepare.text import prepare_text
 from ..datamodules.shard_catalog import shard_files
 from ..datamodules.token_layouts import holds_tokens
@@ -38,6 +39,8 @@ class _Kind:
     #: The DataModule's arguments that say how raw files are prepared.
     options: tuple[str, ...]
     is_prepared: Callable[[str], bool]
+    #: What the prepared folder is called in messages.
+    makes: str
     #: Whether a file's name is part of its content, as a ticker is.
     names_count: bool = False
 
@@ -48,11 +51,11 @@ def _by_split(counts: Mapping[str, int]) -> str:
 
 def _text_contents(meta: dict[str, Any]) -> str:
     vocabulary = f"a vocabulary of {meta['vocab_size']:,}"
-    return f"{_counted(meta['documents'], 'document')}, {vocabulary}, and tokens: {_by_split(meta['tokens'])}"
+    return f"{counted(meta['documents'], 'document')}, {vocabulary}, and tokens: {_by_split(meta['tokens'])}"
 
 
 def _market_contents(meta: dict[str, Any]) -> str:
-    return _counted(meta["shards"], "monthly shard")
+    return counted(meta["shards"], "monthly shard")
 
 
 def _midi_contents(meta: dict[str, Any]) -> str:
@@ -80,6 +83,7 @@ _KINDS = {
         _lister(documents.is_text_file, documents.KINDS),
         _TEXT_OPTIONS,
         _local(holds_tokens),
+        "tokens",
     ),
     "market": _Kind(
         prepare_market,
@@ -87,6 +91,7 @@ _KINDS = {
         _lister(tables.is_table_file, tables.KINDS),
         ("timezone",),
         lambda source: bool(shard_files(source)),
+        "bars",
         names_count=True,
     ),
     "graphs": _Kind(
@@ -95,6 +100,7 @@ _KINDS = {
         lambda path, options: graphs.graph_files(path, options["triples"]),
         (*_TEXT_OPTIONS, "triples"),
         _local(holds_graphs),
+        "graphs",
     ),
     "midi": _Kind(
         midi.prepare_midi,
@@ -102,8 +108,10 @@ _KINDS = {
         _lister(midi.is_midi_file, midi.KINDS),
         _FRACTIONS,
         _local(holds_tokens),
+        "tokens",
     ),
 }
+_HOLDINGS = {f"litrig-{kind.makes}": kind.makes for kind in _KINDS.values()}
 #: Each demo's kind, and what writes its files under a folder and returns them.
 _DEMOS: dict[str, tuple[str, Callable[[Path], list[Path]]]] = {
     demo.DEMO_TEXT: ("text", demo.demo_text_files),
@@ -120,14 +128,19 @@ def prepare(kind: str, inputs: StrPath | Sequence[StrPath], out: StrPath, **opti
     ``kind`` is text, market, graphs or midi. The options are those of ``litrig.datamodules.prepare.prepare_KIND``.
     """
     require(kind in _KINDS, f"litrig cannot prepare {kind!r}; it prepares {', '.join(_KINDS)}.")
-    sources = [os.fspath(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    with tempfile.TemporaryDirectory() as scratch:
-        files = [name for source in sources for name in _written_out(kind, source, Path(scratch)) or [source]]
+    with demos_written_out(kind, inputs) as files:
         meta = _KINDS[kind].prepare(files, out, **options)
     if kind == "market":
         say(describe_market(meta))
     say(f"Wrote {shown(Path(out))}: {_KINDS[kind].contents(meta)}.")
     return meta
+
+
+@contextlib.contextmanager
+def demos_written_out(kind: str, inputs: StrPath | Sequence[StrPath]) -> Iterator[list[str]]:
+    """The inputs, with temporary files in place of a name such as demo:bars."""
+    with tempfile.TemporaryDirectory() as scratch:
+        yield [name for one in as_names(inputs) for name in _written_out(kind, one, Path(scratch)) or [one]]
 
 
 def _written_out(kind: str, source: str, folder: Path) -> list[str]:
@@ -139,10 +152,6 @@ def _written_out(kind: str, source: str, folder: Path) -> list[str]:
     return list(map(str, write(folder)))
 
 
-def _counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'' if count == 1 else 's'}"
-
-
 def portable_path(path: str) -> str:
     """A ``--data.path`` that means the same from any working folder."""
     return path if is_url(path) or path in _DEMOS else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
@@ -151,6 +160,12 @@ def portable_path(path: str) -> str:
 def is_prepared(kind: str, source: str) -> bool:
     if source in _DEMOS or (glob.has_magic(source) and not Path(source).exists()):
         return False
+    meta = read_json(Path(source, "meta.json")) if Path(source).is_dir() else {}
+    holds = _HOLDINGS.get(str(meta.get("kind"))) if isinstance(meta, dict) else None
+    require(
+        holds in (None, _KINDS[kind].makes),
+        f"--data.path {shown(Path(source))} holds prepared {holds}, and this model reads {_KINDS[kind].makes}.",
+    )
     return _KINDS[kind].is_prepared(source)
 
 

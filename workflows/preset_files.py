@@ -1,8 +1,12 @@
-"""The presets that ship with litrig."""
+"""Config files, and the presets that ship with litrig."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from ..core.errors import UserError
+import yaml
+
+from ..core.errors import UserError, first_line
 
 _FOLDER = Path(__file__).parent / "presets"
 
@@ -18,6 +22,25 @@ def find_config(name: str) -> Path:
     if name in preset_names():
         return _FOLDER / f"{name}.yaml"
     raise UserError(f"{name} is neither a file nor a preset. The presets are: {', '.join(preset_names())}.")
+
+
+def flattened(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Its values under their names on the command line, such as model.lr."""
+    if isinstance(config, dict):
+        for name, item in config.items():
+            yield from flattened(item, prefix if name == "init_args" else f"{prefix}{name}.")
+    else:
+        yield prefix.rstrip("."), config
+
+
+def read_flat(config: str) -> dict[str, Any]:
+    """Of a file that ``--config`` names; nothing for a config that is written out in place."""
+    if config.lstrip().startswith("{"):
+        return {}
+    try:
+        return dict(flattened(yaml.safe_load(Path(config).read_bytes()) or {}))
+    except yaml.YAMLError as error:
+        raise UserError(f"{config} is no YAML file: {first_line(error)}.") from error
 
 
 def presets(name: str | None = None) -> str:

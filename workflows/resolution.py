@@ -8,13 +8,12 @@ from typing import Any
 from jsonargparse import Namespace
 
 from ..callbacks.checkpoint_io import read_checkpoint
-from ..core.checkpoint import class_path
 from ..core.errors import require
 from ..core.run_folder import RunFolder
 from ..datamodules import ChainGraphs, MarketShards, TokenFiles
 from ..lit_models import MusicTransformer
 from .foreign_weights import open_source
-from .init_from import take_shape
+from .init_from import require_same_model, take_shape
 from .preparation import is_gone, is_prepared, portable_path, prepare_once, trained_on
 from .trained import Trained, find_checkpoint, saved_tokenizer
 
@@ -52,14 +51,13 @@ class Resolution:
         if self.trained or not init_from or self._own:
             return self._own if self.trained or init_from else {}
         self.opened_source = open_source(init_from)
-        origin = self.opened_source.checkpoint
-        theirs = origin.get("litrig", {}).get("model_class", "")
-        require(
-            theirs in map(class_path, self.model_class.__mro__) or not theirs.startswith("litrig.lit_models."),
-            f"--init_from {init_from} is a {theirs.rpartition('.')[2]}, and its weights do not fit a "
-            f"{self.model_class.__name__}. Give a --config of the same model.",
-        )
-        return origin
+        require_same_model(self.opened_source, self.model_class)
+        return self.opened_source.checkpoint
+
+    @cached_property
+    def is_prepared(self) -> bool:
+        """Whether --data.path names what one of our DataModules reads as it is."""
+        return self.kind is not None and is_prepared(self.kind, self.data.path)
 
     def fill_in(self) -> None:
         """What belongs in the recorded config."""
@@ -84,7 +82,7 @@ class Resolution:
 
     def prepare_data(self, store: Path) -> None:
         """Raw files for a model that has been trained are prepared the way that its own were."""
-        if self.kind is None or is_prepared(self.kind, self.data.path):
+        if self.kind is None or self.is_prepared:
             return
         data = self.data.as_dict()
         if (self.trained or is_gone(data["path"])) and (own := trained_on(self.kind, data, store, self._own)):

@@ -9,6 +9,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO, Precision
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from ..callbacks import (
@@ -119,6 +120,7 @@ def plain_trainer(**kwargs: Any) -> Trainer:
     if kwargs.get("enable_progress_bar") is not False and not _has(callbacks, ProgressBar):
         callbacks.append(Progress())
     strategy = kwargs.get("strategy") or "auto"
+    kwargs |= _from_torchrun(kwargs)
     if isinstance(strategy, str) and not _has(plugins, CheckpointIO):
         plugins.append(AtomicCheckpointIO())
     if not _has(plugins, Precision):
@@ -131,6 +133,14 @@ def plain_trainer(**kwargs: Any) -> Trainer:
         return Trainer(**{**kwargs, "strategy": SteadyDDP() if strategy in _PLAIN_DDP else strategy})
     except ValueError as error:
         raise UserError(f"The Trainer refuses its options: {error}") from error
+
+
+def _from_torchrun(kwargs: Mapping[str, Any]) -> dict[str, int]:
+    """On a CPU "auto" is one device, and each of torchrun's processes would start a run of its own."""
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    if not (here and TorchElasticEnvironment.detect()) or kwargs.get("devices", "auto") != "auto":
+        return {}
+    return {"devices": here, "num_nodes": int(os.environ["WORLD_SIZE"]) // here}
 
 
 def _picks_plain_ddp(kwargs: Mapping[str, Any]) -> bool:

@@ -78,5 +78,5 @@ def describe(found: dict[str, Any]) -> str:
     if backup:
         held = "none yet" if backup["step"] is None else f"step {backup['step']:,}, {ago(backup['time'])}"
         rows["backup"] = f"{held}, at {backup['address']}"
-        rows["WARNING"] = backup["error"] and f"the last backup failed: {backup['error']}"
+        rows["WARNING"] = backup["error"] and f"BACKUP FAILED: {backup['error']}"
     return "\n".join(f"{name:<10}{value}" for name, value in rows.items() if value)

@@ -16,6 +16,8 @@ class Curve:
     run_number: int
     points: list[tuple[float, float]]
     restarts: Sequence[int]
+    #: The name of the trivial rule, for a curve that is not the model's.
+    baseline: str | None = None
 
 
 def number(value: float) -> str:
@@ -67,6 +69,12 @@ def chart(title: str, curves: Sequence[Curve], last_step: int) -> str:
     for curve in curves:
         color = f"c{curve.run_number % COLORS}"
         places = [f"{x(step)} {y(scale(value))}" for step, value in _thinned(curve.points)]
+        if curve.baseline:
+            # From the left edge, so that a single validation also makes a line.
+            level = y(scale(curve.points[0][1]))
+            shapes.append(f'<path class="baseline {color}" d="M0 {level}L{"L".join(places)}"/>')
+            labels.append(f'<span class="rule {color}" style="top:{level}%">{curve.baseline}</span>')
+            continue
         shapes += [f'<path class="restart {color}" d="M{x(step)} 0V100"/>' for step in curve.restarts]
         shapes.append(f'<path class="line {color}" d="M{"L".join(places)}"/>')
         if len(places) <= _DOTS_UP_TO:

@@ -12,7 +12,7 @@ from lightning import LightningModule
 
 from ..callbacks.checkpoint_files import newest_whole
 from ..callbacks.checkpoint_io import is_whole, read_checkpoint
-from ..core.checkpoint import own_settings
+from ..core.checkpoint import is_our_model, own_settings
 from ..core.errors import UserError, require
 from ..core.lazy import lazy_exports
 from ..core.messages import say, warn
@@ -43,8 +43,18 @@ def find_checkpoint(run: StrPath) -> Path:
         warn(f"{shown(folder.best)} is damaged.")
     newest = newest_whole(folder)
     if newest is None:
-        raise UserError(f"{run} has no checkpoint yet. Train first, with: litrig fit --run_dir {run} ...")
+        raise UserError(f"{run} has no checkpoint yet. {_what_was_meant(folder)}")
     return newest
+
+
+def _what_was_meant(folder: RunFolder) -> str:
+    if folder.lock.exists() or folder.identity.exists():
+        return f"Train first, with: litrig fit --run_dir {folder} ..."
+    near = [RunFolder(path) for path in (folder.root.parent, *sorted(folder.root.iterdir()))]
+    runs = [str(run) for run in near if run.root.is_dir() and run.all_checkpoints()]
+    return "It is no run folder. " + (
+        f"Did you mean {' or '.join(runs[:3])}?" if runs else "Give the --run_dir of a fit."
+    )
 
 
 @dataclass
@@ -114,7 +124,7 @@ def load_for(verb: str, run: StrPath) -> Any:
 def _named_class(class_path: str, source: str) -> type[LightningModule]:
     home, _, name = class_path.rpartition(".")
     # Importing runs code, so a file may ask only for our own models.
-    module = import_module(home) if home.startswith("litrig.lit_models.") else sys.modules.get(home)
+    module = import_module(home) if is_our_model(class_path) else sys.modules.get(home)
     found = getattr(module, name, None)
     if isinstance(found, type) and issubclass(found, LightningModule):
         return found

@@ -74,6 +74,8 @@ class Understood:
     bad_rows: int = 0
     first_bad_row: str = ""
     bar_ms: int | None = None
+    #: The zone that its times were taken to be in, if they name none.
+    assumed_zone: str | None = None
 
 
 def read_bars(name: str, options: ReadOptions, report: list[Understood]) -> Iterator[Bars]:
@@ -120,6 +122,9 @@ def _read_table(table: Table, options: ReadOptions, seen: Understood) -> Iterato
             columns = {"timestamp": time, "ticker": pa.array(tickers, pa.string()), **values}
             bars = unsorted_bars(pa.table(columns).filter(good))
             if rows is first:
+                sample = rows[good].iloc[:1]
+                names_zone = cells.name_their_zone(sample[found["timestamp"]], sample.get(found.get("time")), day_first)
+                seen.assumed_zone = None if names_zone else options.timezone
                 seen.bar_ms = _check_sample(merge([bars.take(slice(None))]), table.name, options, bool(names))
             yield bars
     require(

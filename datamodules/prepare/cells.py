@@ -101,6 +101,11 @@ def times(column: pd.Series, clock: pd.Series | None, day_first: bool, timezone:
     return parsed.take(codes).set_axis(column.index)
 
 
+def name_their_zone(column: pd.Series, clock: pd.Series | None, day_first: bool) -> bool:
+    """Whether these cells, which are known to be times, mean the same in any zone, as offsets and epochs do."""
+    return times(column, clock, day_first, "UTC", "").equals(times(column, clock, day_first, "Etc/GMT+1", ""))
+
+
 def _in_utc(moments: pd.Series, timezone: str) -> pd.Series:
     if moments.dt.tz is None:
         # The hour that a change of clocks repeats or skips is no one time.

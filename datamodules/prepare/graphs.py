@@ -37,7 +37,7 @@ def graph_files(inputs: StrPath | Sequence[StrPath], triples: StrPath | None) ->
         files = [name for name in list_files(inputs, documents.is_text_file, documents.KINDS) if name not in table]
         require(files, "Give the text files too, in which the triples' heads are to be found.")
         return files
-    files = list_files(inputs, lambda name: suffix_of(name) in (".py", ".pt"), ".py or .pt (text needs --triples)")
+    files = list_files(inputs, lambda name: suffix_of(name) in (".py", ".pt"), ".py or .pt", " Text needs --triples.")
     for name in files:
         require(suffix_of(name) in (".py", ".pyi", ".pt"), f"{name} is no .py or .pt file. For text, give --triples.")
     code = [name for name in files if suffix_of(name) != ".pt"]
@@ -114,7 +114,11 @@ class _Texts:
         self.table = None if triples is None else Triples(os.fspath(triples), encoding, relations)
         self.relations = self.table.relations if self.table else relations or list(RELATIONS)
         unknown = set() if self.table else set(RELATIONS) - set(self.relations)
-        require(not unknown, f"Python source has the unknown relations {', '.join(sorted(unknown))}.")
+        require(
+            not unknown,
+            f"Python source has the unknown relations {', '.join(sorted(unknown))}. --relations checks, and does not "
+            "filter: list them all, or leave it out.",
+        )
         require(
             len(self.relations) <= MAX_RELATIONS,
             f"{triples} has {len(self.relations):,} relations, and the limit is {MAX_RELATIONS:,}. Is it in the order "

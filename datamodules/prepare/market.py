@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from ...core.errors import require
 from ...core.files import atomic_folder, natural_key, write_json
+from ...core.messages import counted
 from ...core.run_folder import FORMAT, StrPath
 from ..bars import Bars, bar_size_text, merge, time_text, unsorted_bars
 from ..shard_catalog import FORMAT_KEY
@@ -36,7 +37,7 @@ def prepare_market(inputs: StrPath | Sequence[StrPath], out: StrPath, **options:
     files, report = list_files(inputs, is_table_file, KINDS), list[Understood]()
     with atomic_folder(folder) as partial:
         spool, waiting = partial / "spool", list[Bars]()
-        for name in tqdm(files, "Reading", unit="file", leave=False, delay=1):
+        for name in tqdm(files, "Reading", unit="file", leave=False, delay=1, disable=None):
             for bars in read_bars(name, reading, report):
                 waiting.append(bars)
                 if sum(map(len, waiting)) >= _SPOOL_ROWS:
@@ -132,8 +133,9 @@ def describe_market(meta: dict[str, Any]) -> str:
     tickers, size = meta["tickers"], f"{bar_size_text(meta['bar_ms'])} " if meta["bar_ms"] else ""
     shown = ", ".join(tickers[:5]) + (f" and {len(tickers) - 5:,} more" if len(tickers) > 5 else "")
     lines.append(f"{meta['bars']:,} {size}bars of {shown}, from {meta['first']} to {meta['last']} UTC.")
-    lines.append(
-        f"Dropped {sum(seen['bad_rows'] for seen in files):,} bad rows and {meta['duplicates']:,} duplicates "
-        f"({meta['conflicts']:,} with another close; the last was kept)."
-    )
+    if zone := next(filter(None, (seen.get("assumed_zone") for seen in files)), None):
+        lines.append(f"Times that name no zone were taken as {zone}{'; see --timezone' if zone == 'UTC' else ''}.")
+    conflicts = f" ({meta['conflicts']:,} with another close; the last was kept)" if meta["conflicts"] else ""
+    bad_rows = sum(seen["bad_rows"] for seen in files)
+    lines.append(f"Dropped {counted(bad_rows, 'bad row')} and {counted(meta['duplicates'], 'duplicate')}{conflicts}.")
     return "\n".join(lines)

@@ -75,17 +75,23 @@ def new_folder(out: StrPath) -> Path:
     return folder
 
 
-def list_files(inputs: StrPath | Sequence[StrPath], wanted: Callable[[str], bool], kinds: str) -> list[str]:
+def as_names(inputs: StrPath | Sequence[StrPath]) -> list[str]:
+    return [os.fspath(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+
+
+def list_files(
+    inputs: StrPath | Sequence[StrPath], wanted: Callable[[str], bool], kinds: str, hint: str = ""
+) -> list[str]:
     """Every named or matched file, and the ``wanted`` ones under named folders: each once, in natural order."""
     files: dict[str, None] = {}
-    for source in [os.fspath(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]:
+    for source in as_names(inputs):
         try:
             found = _expand(source, wanted)
         except UserError:
             raise
         except Exception as error:  # each remote file system has classes of its own
             raise UserError(f"Cannot list {source}: {first_line(error)}.") from error
-        require(found, f"{source} has no {kinds} files.")
+        require(found, f"{source} has no {kinds} files.{hint}")
         files.update(dict.fromkeys(sorted(found, key=natural_key)))
     return list(files)
 

@@ -122,7 +122,7 @@ def _check_options(
 
 
 def _progress(label: str, total: int | None = None) -> tqdm:
-    return tqdm(desc=label, total=total, unit=" chars", unit_scale=True, leave=False, delay=1, mininterval=0.5)
+    return tqdm(desc=label, total=total, unit=" chars", unit_scale=True, leave=False, delay=1, disable=None)
 
 
 def _fill(spool: _Spool, files: list[str], encoding: str, text_field: str, max_documents: int | None) -> None:
