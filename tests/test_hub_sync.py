@@ -64,7 +64,10 @@ def test_an_empty_machine_pulls_the_run_and_goes_on_exactly(hub, litrig, tokens)
     repo = hub.repos[REPO]
     assert repo.private
     names = ["backup.json", "checkpoints/last.ckpt", "config.yaml", "status.md", "telemetry.jsonl", "train.log"]
-    assert {f"run/{name}" for name in names} <= set(repo.commits[-1][2])
+    assert {f"run/{name}" for name in names} <= {path for _, _, paths in repo.commits for path in paths}
+    # Not always the last commit: an upload that began before the stop is followed by a status of its own.
+    together = next(paths for _, message, paths in repo.commits if "checkpoint of step 7" in message)
+    assert {"run/backup.json", "run/checkpoints/last.ckpt", "run/telemetry.jsonl"} <= set(together)
     assert "backed up: step 7" in repo.read("run/status.md").decode()
     assert "stopped" in litrig("status", f"hf://{REPO}/run")
     run_id = Path("run/run.json").read_text()

@@ -49,6 +49,7 @@ def test_random_kills_end_in_the_same_weights(tmp_path, characters, extra, two_n
     reference, tally = unbroken_run(subject, tmp_path / "whole"), Tally()
     broken_run(subject, tmp_path / "broken", reference, signals, random.Random(0), tally)
     assert tally.faults == {}
+    assert not two_nodes or "on 2 x cpu" in Path("whole/train.log").read_text()
     assert len(tally.phases) >= min(signals, len(PHASES)) - 1
     assert history("broken", "train/loss", "val/loss") == history("whole", "train/loss", "val/loss")
 
