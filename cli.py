@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from litrig import workflows
 from litrig.core import stop
 from litrig.core.errors import RunError, UserError, first_line, require
+from litrig.core.messages import show
 from litrig.core.secrets import redact
 
 LIGHTNING_VERBS = {
@@ -147,7 +148,7 @@ def run_lightning_verb(verb: str, args: list[str]) -> None:
     except MisconfigurationException as error:
         raise UserError(str(error)) from error
     if isinstance(result, dict):
-        print(result)
+        show(result)
 
 
 def run_first(args: list[str]) -> list[str]:
@@ -173,39 +174,39 @@ def run(args: list[str]) -> int:
         options["plot"] = Path(options.get("out", options["verb"])).with_suffix(".png")
     match options.pop("verb"):
         case "presets":
-            print(workflows.presets(**options))
+            show(workflows.presets(**options))
         case "prepare":
             # As an exception, so that the half-written folder is removed.
             signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
             workflows.prepare(**options)
         case "generate":
-            print(workflows.generate(**options))
+            show(workflows.generate(**options))
         case "complete":
             from litrig.workflows import completion
 
             rows = workflows.complete(**options)
             if "out" not in options:
-                print((completion.as_csv if "queries" in options else completion.as_lines)(rows), end="")
+                show((completion.as_csv if "queries" in options else completion.as_lines)(rows), end="")
         case "forecast":
             from litrig.workflows.forecasting import as_csv
 
             rows = workflows.forecast(**options)
             if "out" not in options:
-                print(as_csv(rows), end="")
+                show(as_csv(rows), end="")
         case "export":
             workflows.export(**options)
         case "status":
             from litrig.workflows.run_status import describe
 
             found = workflows.status(options["run"])
-            print(json.dumps(found, indent=1) if options["json"] else describe(found))
+            show(json.dumps(found, indent=1) if options["json"] else describe(found))
             return 0 if found["healthy"] else 1
         case "report":
             print(f"Wrote {workflows.report(**options)}.", file=sys.stderr)
         case None if "version" in options:
             from importlib import metadata
 
-            print("litrig", metadata.version("litrig"))
+            show(f"litrig {metadata.version('litrig')}")
         case _:
             parser.print_help()
     return 0

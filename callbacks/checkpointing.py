@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import Timer
 from ..core.checkpoint import stamp
 from ..core.errors import RunError, require, require_positive
 from ..core.files import PARTIAL
-from ..core.messages import log, say
+from ..core.messages import figure, log, say
 from ..core.run_folder import RunFolder, StrPath, shown
 from ..core.steps import is_logged, opens_step
 from . import checkpoint_files as files
@@ -187,8 +187,9 @@ class Checkpointing(Callback):
         self._write(trainer, "epoch" if whole else "step", trainer.current_epoch - (not whole), stopped_early)
         if trainer.is_global_zero:
             how = "Stopped early" if stopped_early else "Out of time" if out_of_time else "Finished"
-            best = self._best and "; best {metric[0]} {value:.4f} at step {step}".format(**self._best)
-            say(f"{how} at step {trainer.global_step}{best or ''}. Checkpoints are in {shown(self.run.checkpoints)}.")
+            best = self._best
+            told = f"; best {best['metric'][0]} {figure(best['value'])} at step {best['step']}" if best else ""
+            say(f"{how} at step {trainer.global_step}{told}. Checkpoints are in {shown(self.run.checkpoints)}.")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._has_trained and self._resume.loaded_step is not None:

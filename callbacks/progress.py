@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
 from ..core.health import progress_text
-from ..core.messages import log, say
+from ..core.messages import figure, log, say
 from .fresh_metrics import FreshMetrics
 from .pulse import Pulse
 
@@ -62,7 +62,7 @@ class Progress(Pulse, ProgressBar):
         if self.step == before or not self._enabled:
             return
         if self._bar is not None:
-            self._bar.set_postfix_str("" if self.loss is None else f"loss {self.loss:.4f}", refresh=False)
+            self._bar.set_postfix_str("" if self.loss is None else f"loss {figure(self.loss)}", refresh=False)
             self._bar.update(self.step - before)
         if time.monotonic() - self._line_at >= self.line_seconds or self.step == self.total_steps:
             self._line_at = time.monotonic()
@@ -80,7 +80,7 @@ class Progress(Pulse, ProgressBar):
         self._end_pass()
         if self._enabled and self._validation and trainer.state.fn == "fit" and not trainer.sanity_checking:
             shown = list(self._validation.since(trainer).items())[:_METRICS_SHOWN]
-            say("  ".join([f"step {trainer.global_step}", *(f"{name} {value:.4f}" for name, value in shown)]))
+            say("  ".join([f"step {trainer.global_step}", *(f"{name} {figure(value)}" for name, value in shown)]))
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin_pass("Testing", sum(trainer.num_test_batches))

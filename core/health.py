@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from .messages import duration
+from .messages import duration, figure
 
 ENDED = ("finished", "stopped", "failed")
 UNHEALTHY = ("dead", "stuck", "failed")
@@ -66,7 +66,7 @@ def progress_text(beat: dict[str, Any]) -> str:
     """One line, such as: step 120/500  loss 2.3012  8.1 steps/s  47 s left."""
     parts = [f"step {beat['step']}" + (f"/{beat['total_steps']}" if beat["total_steps"] else "")]
     if beat["loss"] is not None:
-        parts.append(f"loss {beat['loss']:.4f}")
+        parts.append(f"loss {figure(beat['loss'])}")
     if beat["steps_per_second"]:
         parts.append(f"{beat['steps_per_second']:.3g} steps/s")
     if (beat["seconds_left"] or 0) >= 1:

@@ -1,6 +1,7 @@
 """What litrig tells the user: on stderr, and in the log of the run in progress. Results go to stdout."""
 
 import contextlib
+import os
 import sys
 import time
 from pathlib import Path
@@ -36,6 +37,21 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"WARNING: {message}")
+
+
+def show(result: object, *, end: str = "\n") -> None:
+    """A reader that has seen enough, such as `head`, is no error."""
+    try:
+        print(result, end=end, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails to flush it at exit
+
+
+def figure(value: float) -> str:
+    """A metric: four decimals, but a count has none, and a small one keeps three digits."""
+    if float(value).is_integer():
+        return f"{value:.0f}"
+    return f"{value:#.3g}" if abs(value) < 0.01 else f"{value:.4f}"
 
 
 def duration(seconds: float) -> str:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import yaml
 
 from litrig import workflows
 from litrig.callbacks import Checkpointing
+from litrig.core.messages import figure
 from litrig.datamodules import TokenFiles
 from litrig.lit_models import GPT
 from litrig.workflows.preset_files import preset_names
@@ -266,3 +268,20 @@ def test_help_and_status_import_no_torch(litrig, tokens):
         result = subprocess.run([sys.executable, "-X", "importtime", "-m", "litrig.cli", *args], capture_output=True)
         assert result.returncode == 0
         assert b" torch\n" not in result.stderr
+
+
+@pytest.mark.parametrize("args", [["presets"], ["fit", "--help"]])
+def test_a_reader_may_stop_reading(args):
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([sys.executable, "-m", "litrig.cli", *args], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(1.72249, "1.7225"), (0.000291, "0.000291"), (-2.5e-6, "-2.50e-06"), (3803.0, "3803"), (float("nan"), "nan")],
+)
+def test_a_small_metric_keeps_its_digits_and_a_count_has_no_decimals(value, text):
+    assert figure(value) == text

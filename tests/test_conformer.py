@@ -173,3 +173,6 @@ def test_the_card_has_a_column_for_each_horizon(planted):
     accuracies = " | ".join(f"{measured[f'test/direction_acc/{horizon}']:.4f}" for horizon in (1, 3, 15))
     assert f"| `test/direction_acc` | {accuracies} |" in card
     assert "| by horizon | 1 | 3 | 15 |" in card
+    first = {cells[1]: cells[3] for cells in map(str.split, card.splitlines()) if len(cells) > 3}
+    assert float(first["`test/mae`"]) == pytest.approx(measured["test/mae/1"], rel=0.005)
+    assert int(first["`test/moves`"]) == measured["test/moves/1"]

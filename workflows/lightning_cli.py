@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from ..callbacks import EMA, AtomicCheckpointIO, Checkpointing, EarlyStop, Heartbeat, HubSync, WandbRun
 from ..callbacks.run_settings import check_shapes
 from ..core.errors import UserError, require
-from ..core.messages import say, warn
+from ..core.messages import figure, say, warn
 from ..core.run_folder import RunFolder
 from . import rig
 from .export_folder import is_export
@@ -46,7 +46,7 @@ class Metrics(dict[str, float]):
 
     def __str__(self) -> str:
         width = max(map(len, self), default=0)
-        return self.text or "\n".join(f"{name:<{width}}  {value:.4f}" for name, value in self.items())
+        return self.text or "\n".join(f"{name:<{width}}  {figure(value)}" for name, value in self.items())
 
 
 class _Parser(LightningArgumentParser):

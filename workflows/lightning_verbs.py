@@ -14,6 +14,7 @@ from typing import Any
 from ..callbacks.checkpoint_files import newest_whole
 from ..core.checkpoint import class_path, is_our_model, own_settings
 from ..core.errors import UserError, require
+from ..core.messages import show
 from ..core.run_folder import RunFolder, StrPath
 from ..datamodules import ChainGraphs, MarketShards, TokenFiles
 from .help_text import summary
@@ -76,7 +77,7 @@ def _help(verb: str, args: list[str], configs: list[str]) -> Any:
         return RigCLI(verb, args).result
     except SystemExit:
         if {"-h", "--help"}.intersection(args):
-            print(summary(verb))
+            show(summary(verb))
         raise
 
 

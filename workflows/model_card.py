@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.checkpoint import class_name
+from ..core.messages import figure
 
 _USES = {
     "GPT": 'litrig generate FOLDER --prompt "Once"',
@@ -66,7 +67,7 @@ def model_card(export: Mapping[str, Any], parameters: int, is_gpt2: bool) -> str
     elif export["bf16"]:
         lines += ["Measured before the weights were rounded to bf16.", ""]
     for verb, measured in export["metrics"].items():
-        values = {name: "not finite" if v is None else f"{v:.4f}" for name, v in measured["values"].items()}
+        values = {name: "n/a" if v is None else figure(v) for name, v in measured["values"].items()}
         lines += [f"{_HEADINGS[verb]}, of {_code(measured['data'])}:", "", *_metric_tables(values)]
     settings = {name: _code(value) for name, value in export["settings"].items() if value is not None}
     return "\n".join([*lines, "## Settings", "", *_table("setting", settings)])

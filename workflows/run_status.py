@@ -7,7 +7,7 @@ from ..core.errors import UserError, require
 from ..core.files import read_json
 from ..core.health import ENDED, UNHEALTHY, verdict
 from ..core.hub import HubFolder, explained, split_address
-from ..core.messages import duration
+from ..core.messages import duration, figure
 from ..core.run_folder import RunFolder, StrPath
 
 _HUB_TIMEOUT_SECONDS = 15
@@ -70,7 +70,7 @@ def describe(found: dict[str, Any]) -> str:
         "error": found["error"],
         "step": f"{found['step']:,}" + (f" of {found['total_steps']:,}" if found["total_steps"] else ""),
         "shard": found["shard"],
-        "loss": found["loss"] is not None and f"{found['loss']:.4f}",
+        "loss": found["loss"] is not None and figure(found["loss"]),
         "rate": found["steps_per_second"] and f"{found['steps_per_second']:.3g} steps a second",
         "time left": found["seconds_left"] and duration(found["seconds_left"]),
         "backup": "none",
