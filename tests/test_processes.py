@@ -130,18 +130,26 @@ def test_an_interrupt_in_a_notebook_saves_and_the_kernel_lives(tmp_path):
 
     env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "IPYTHONDIR": str(tmp_path / "ipython")}
     manager, client = start_new_kernel(env=env, cwd=tmp_path)
-    cell = """
-import time, pathlib
+    first_cell = """
+from litrig.core import stop
+from tests.processes import wait_for
 from tests.projects import *
+pause = At("on_train_batch_end", 7, action=lambda _: (print("waiting", flush=True), wait_for(lambda: stop.received)))
+"""
+    cell = """
 lightning.seed_everything(0)
-pause = At("on_train_batch_end", 7, action=lambda _: (pathlib.Path("waiting").touch(), time.sleep(3)))
 workflows.trainer("run", max_epochs=3, accumulate_grad_batches=2, callbacks=[pause]).fit(TheirModule(), TheirData())
 """
+
+    def interrupt_when_waiting(message):
+        if "waiting" in message["content"].get("text", ""):
+            manager.interrupt_kernel()
+
     try:
-        client.execute(cell)
-        wait_for(Path("waiting").exists, 120)
-        manager.interrupt_kernel()
-        assert client.get_shell_msg(timeout=60)["content"]["ename"] == "Stopped"
+        # A kernel that starts slowly leaves other replies on the channel; these calls pick their cell's own.
+        assert client.execute(first_cell, reply=True, timeout=120)["content"]["status"] == "ok"
+        reply = client.execute_interactive(cell, output_hook=interrupt_when_waiting, stop_on_error=False, timeout=120)
+        assert reply["content"]["ename"] == "Stopped"
         assert last_checkpoint("run")["global_step"] == 7
         assert client.execute(cell, reply=True, timeout=120)["content"]["status"] == "ok"
     finally:
