@@ -21,7 +21,7 @@ from tests.fake_hub import FakeHub
 from tests.processes import point_hub_client_at
 
 STEPS = 400
-ROUNDS = 6
+ROUNDS = 30
 HUB_DELAY_SECONDS = 1.0
 
 
