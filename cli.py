@@ -141,7 +141,7 @@ def run_lightning_verb(verb: str, args: list[str]) -> None:
 
     from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-    from litrig.workflows.lightning_verbs import run_verb
+    from litrig.workflows.command.lightning_verbs import run_verb
 
     try:
         result = run_verb(verb, args)
@@ -182,13 +182,13 @@ def run(args: list[str]) -> int:
         case "generate":
             show(workflows.generate(**options))
         case "complete":
-            from litrig.workflows import completion
+            from litrig.workflows.inference import completion
 
             rows = workflows.complete(**options)
             if "out" not in options:
                 show((completion.as_csv if "queries" in options else completion.as_lines)(rows), end="")
         case "forecast":
-            from litrig.workflows.forecasting import as_csv
+            from litrig.workflows.inference.forecasting import as_csv
 
             rows = workflows.forecast(**options)
             if "out" not in options:
@@ -196,7 +196,7 @@ def run(args: list[str]) -> int:
         case "export":
             workflows.export(**options)
         case "status":
-            from litrig.workflows.run_status import describe
+            from litrig.workflows.reporting.run_status import describe
 
             found = workflows.status(options["run"])
             show(json.dumps(found, indent=1) if options["json"] else describe(found))

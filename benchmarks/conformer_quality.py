@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks.setting import quiet, timed_fit
 from litrig import workflows
-from litrig.lit_models.forecast_table import forecast_table
+from litrig.lit_models.forecast.table import forecast_table
 
 
 def main():

@@ -13,7 +13,7 @@ from benchmarks.setting import quiet, timed_fit
 from litrig import workflows
 from litrig.datamodules import TokenFiles
 from litrig.lit_models import GPT
-from litrig.workflows.foreign_weights import open_source
+from litrig.workflows.weights.foreign_weights import open_source
 
 SOURCE = "distilbert/distilgpt2"
 

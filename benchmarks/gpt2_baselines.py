@@ -36,7 +36,7 @@ def plain(settings, batches, window, precision, clock, _):
 def with_trainer(settings, batches, window, precision, clock, folder):
     import transformers
 
-    from litrig.workflows.gpt2_layout import transformers_config
+    from litrig.workflows.weights.gpt2_layout import transformers_config
 
     class Marks(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from litrig.datamodules import MarketShards
-from litrig.datamodules.bar_features import FEATURES
+from litrig.datamodules.market.features import FEATURES
 
 LOOKBACK, HORIZONS, BATCH, BATCHES = 512, np.array([1, 3, 5, 15, 30, 60, 390]), 256, 60
 

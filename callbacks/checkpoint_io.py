@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from ..core.checkpoint import UNREADABLE
 from ..core.errors import RunError, UserError, first_line, require
 from ..core.files import atomic_file
-from ..core.run_folder import FORMAT, check_format, shown
+from ..core.run.checkpoint import UNREADABLE
+from ..core.run.folder import FORMAT, check_format, shown
 
 
 def load_safely(source: Any, mmap: bool = False) -> Any:

@@ -14,21 +14,21 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 
-from ..core.checkpoint import stamp
 from ..core.errors import RunError, require, require_positive
 from ..core.files import PARTIAL
+from ..core.lightning_internals import Place, step_plateau_schedulers
 from ..core.messages import figure, log, say
-from ..core.run_folder import RunFolder, StrPath, shown
+from ..core.run.checkpoint import stamp
+from ..core.run.folder import RunFolder, StrPath, shown
 from ..core.steps import is_logged, opens_step
-from . import checkpoint_files as files
 from .checkpoint_io import write_failure
-from .fresh_metrics import FreshMetrics
-from .loop_counters import Place, step_plateau_schedulers
-from .monitors import best_mode, require_logged
-from .pulse import current_shard, loss_of
-from .ranks import largest_over_ranks, on_rank_zero
-from .resume import STATE_KEY, Resume, limits, staged_start
-from .run_settings import environment
+from .resume import checkpoint_files as files
+from .resume.ranks import largest_over_ranks, on_rank_zero
+from .resume.settings import environment
+from .resume.start import STATE_KEY, Resume, limits, staged_start
+from .watch.fit_tracker import current_shard, loss_of
+from .watch.fresh_metrics import FreshMetrics
+from .watch.monitors import best_mode, require_logged
 
 
 def _is_out_of_time(trainer: Trainer) -> bool:

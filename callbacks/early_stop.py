@@ -6,7 +6,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from ..core.errors import require, require_positive
-from .monitors import best_mode, require_logged
+from .watch.monitors import best_mode, require_logged
 
 
 class EarlyStop(EarlyStopping):

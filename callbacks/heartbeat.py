@@ -6,9 +6,9 @@ from lightning import LightningModule, Trainer
 
 from ..core.errors import require_positive
 from ..core.files import write_json
-from ..core.run_folder import RunFolder, StrPath
-from .optional_file import OptionalFile
-from .pulse import Pulse
+from ..core.run.folder import RunFolder, StrPath
+from .watch.fit_tracker import Pulse
+from .watch.optional_file import OptionalFile
 
 
 class Heartbeat(Pulse):

@@ -8,11 +8,11 @@ from lightning import LightningModule, Trainer
 from ..core.errors import Stopped, require, require_positive
 from ..core.hub import HubFolder, is_repo_id, reason
 from ..core.messages import say, warn
-from ..core.run_folder import RunFolder, StrPath
-from .hub_pull import LAST, Unreachable, open_repository, patiently, pull_if_later, read_remote
-from .hub_push import Uploader, holder_is_alive, second_writer
-from .pulse import Pulse
-from .ranks import on_rank_zero
+from ..core.run.folder import RunFolder, StrPath
+from .backup.pull import LAST, Unreachable, open_repository, patiently, pull_if_later, read_remote
+from .backup.push import Uploader, holder_is_alive, second_writer
+from .resume.ranks import on_rank_zero
+from .watch.fit_tracker import Pulse
 
 REPO_VARIABLE = "HF_REPO_ID"
 # With a checkpoint at hand there is no reason to wait for the Hub.

@@ -9,10 +9,10 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from ..core.health import progress_text
 from ..core.messages import figure, log, say
-from .fresh_metrics import FreshMetrics
-from .pulse import Pulse
+from ..core.run.health import progress_text
+from .watch.fit_tracker import Pulse
+from .watch.fresh_metrics import FreshMetrics
 
 _METRICS_SHOWN = 6
 

@@ -11,11 +11,11 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 from ..core import stop
 from ..core.errors import require
+from ..core.lightning_internals import Place, forget_validation
 from ..core.messages import say
 from ..core.steps import closes_step, opens_step
 from .checkpointing import Checkpointing
-from .loop_counters import Place, forget_validation
-from .ranks import largest_over_ranks, stopped
+from .resume.ranks import largest_over_ranks, stopped
 
 
 class Signals(Callback):

@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from ..core.lightning_internals import force_validation
 from ..core.steps import closes_step, total_steps
-from .loop_counters import force_validation
 
 _NEVER = sys.maxsize
 

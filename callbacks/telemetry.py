@@ -12,12 +12,12 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from ..core.datamodule import from_datamodule
-from ..core.history import append_row, cut_after
-from ..core.run_folder import RunFolder, StrPath
+from ..core.run.folder import RunFolder, StrPath
+from ..core.run.history import append_row, cut_after
 from ..core.steps import closes_step, is_logged
-from .fresh_metrics import FreshMetrics
-from .optional_file import OptionalFile
-from .pulse import StepLoss, current_shard
+from .watch.fit_tracker import StepLoss, current_shard
+from .watch.fresh_metrics import FreshMetrics
+from .watch.optional_file import OptionalFile
 
 
 class Telemetry(Callback):

@@ -14,7 +14,7 @@ from typing import IO, Any
 from . import stop
 from .errors import RunError, Stopped, UserError, first_line, require
 from .files import atomic_file
-from .run_folder import check_format
+from .run.folder import check_format
 
 MANIFEST = "backup.json"
 

@@ -12,12 +12,12 @@ from ..core.errors import require, require_positive
 from ..core.files import content_digest
 from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
-from .graph_baselines import Baselines
-from .graph_masks import Masker, join, shuffled
-from .graph_store import GraphStore
+from .graphs.baselines import Baselines
+from .graphs.masks import Masker, join, shuffled
+from .graphs.store import GraphStore
 from .loader import EvalLoader, TrainLoader
-from .order import Draw
-from .token_layouts import no_split
+from .loading.order import Draw
+from .tokens.layouts import no_split
 
 
 class MaskedGraphs:

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from ..core.errors import require, require_positive
 from ..core.steps import run_seed
-from .batches import Batches
-from .order import Draw, EvalOrder, TrainOrder
-from .workers import obey_only, signals_blocked
+from .loading.batches import Batches
+from .loading.order import Draw, EvalOrder, TrainOrder
+from .loading.workers import obey_only, signals_blocked
 
 
 def _unchanged(batch: Any) -> Any:

@@ -14,12 +14,12 @@ from ..core.errors import UserError, require, require_positive
 from ..core.files import digest, read_json, write_json
 from ..core.messages import say
 from ..core.steps import is_fitting, run_seed
-from .bar_features import FEATURES
-from .bars import DAY_MS, bar_size_text, milliseconds, time_text
 from .loader import EvalLoader, TrainLoader
-from .market_blocks import Block, BlockCache, WindowSettings, plan_blocks
-from .market_windows import MarketWindows, MixedWindows, require_windows
-from .shard_catalog import Shard, bar_size_of, read_catalog
+from .market.bars import DAY_MS, bar_size_text, milliseconds, time_text
+from .market.blocks import Block, BlockCache, WindowSettings, plan_blocks
+from .market.features import FEATURES
+from .market.shard_catalog import Shard, bar_size_of, read_catalog
+from .market.windows import MarketWindows, MixedWindows, require_windows
 
 _FIT_VAL_BLOCKS = 2
 _HELD_OUT = 0.2

@@ -8,10 +8,10 @@ from ..core.errors import UserError, require, require_positive
 from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
 from .loader import EvalLoader, TrainLoader
-from .music_vocabulary import CHORALE_PERIOD, is_chorale, is_music
-from .piece_windows import PieceWindows
-from .token_layouts import no_split, read_folder
-from .token_windows import TokenWindows
+from .tokens.layouts import no_split, read_folder
+from .tokens.music_vocabulary import CHORALE_PERIOD, is_chorale, is_music
+from .tokens.piece_windows import PieceWindows
+from .tokens.windows import TokenWindows
 
 
 class TokenFiles(LightningDataModule):

@@ -10,14 +10,14 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 
-from ..core.checkpoint import stamp
 from ..core.errors import require, require_positive
 from ..core.messages import warn
-from ..core.run_folder import FORMAT, check_format
+from ..core.run.checkpoint import stamp
+from ..core.run.folder import FORMAT, check_format
 from ..core.steps import closes_step, is_fitting, is_logged
 from ..core.weights import use_averaged
-from .optimizers import build_optimizer, parameters_by_role
-from .schedules import WarmupDecay
+from .optim.optimizers import build_optimizer, parameters_by_role
+from .optim.schedules import WarmupDecay
 
 Batch = Mapping[str, Tensor]
 #: Means over a batch. One that is over a varying number of items comes with that number.

@@ -12,9 +12,9 @@ from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
 from ..core.tokenizer import IGNORE
 from .base import Batch, TrainingValues
-from .metrics import TokenMetrics
-from .sampling import sample_tokens
-from .tokenized import TokenizedModule
+from .language.metrics import TokenMetrics
+from .language.sampling import sample_tokens
+from .language.tokenized import TokenizedModule
 
 
 def token_losses(logits: Tensor, targets: Tensor, reduction: str = "none") -> Tensor:

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
 from .base import BaseModule, Batch, TrainingValues, check_heads
-from .forecast_metrics import ForecastMetrics
-from .forecast_table import forecast_table
+from .forecast.metrics import ForecastMetrics
+from .forecast.table import forecast_table
 from .nets.conformer import ConformerNet
 
 

@@ -13,12 +13,12 @@ from ..core.errors import UserError, require, require_positive
 from ..core.messages import warn
 from ..core.tokenizer import IGNORE, Tokenizer
 from .base import Batch, TrainingValues, check_heads
-from .graph_metrics import GraphMetrics, Sums, graph_table, ranking_sums, summed
+from .graph.metrics import GraphMetrics, Sums, graph_table, ranking_sums, summed
+from .graph.roberta import Roberta
+from .graph.tails import likeliest_tails, tail_losses
+from .language.tokenized import TokenizedModule
 from .nets.graph_heads import GraphMERTNet
 from .nets.graphmert import HGAT, DecayMask, GraphEncoder, is_root, take_rows
-from .roberta import Roberta
-from .tails import likeliest_tails, tail_losses
-from .tokenized import TokenizedModule
 
 
 class GraphMERT(TokenizedModule):

@@ -13,7 +13,9 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["litrig.cli", "litrig.workflows.lightning_verbs", "litrig.lit_models", "torch._dynamo"])
+_FORKS.set_forkserver_preload(
+    ["litrig.cli", "litrig.workflows.command.lightning_verbs", "litrig.lit_models", "torch._dynamo"]
+)
 
 
 def point_hub_client_at(url, setattr=setattr):

@@ -62,7 +62,8 @@ def state():
     return handlers, rest, torch.get_float32_matmul_precision()
 socket.socket.connect = None
 before = state()
-import litrig.cli, litrig.callbacks, litrig.datamodules, litrig.lit_models, litrig.workflows.lightning_verbs, sys
+import litrig.cli, litrig.callbacks, litrig.datamodules, litrig.lit_models, sys
+import litrig.workflows.command.lightning_verbs
 assert state() == before
 assert not {"wandb", "bitsandbytes"} & set(sys.modules)
 """

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 from ..core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .completion import complete
-    from .exporting import export
-    from .forecasting import forecast
-    from .generation import generate
-    from .html_report import report
-    from .lightning_verbs import fit, predict, test, validate
-    from .preparation import prepare
-    from .preset_files import presets
-    from .rig import trainer
-    from .run_status import status
-    from .trained import load
+    from .command.lightning_verbs import fit, predict, test, validate
+    from .command.preparation import prepare
+    from .command.preset_files import presets
+    from .inference.completion import complete
+    from .inference.forecasting import forecast
+    from .inference.generation import generate
+    from .reporting.html_report import report
+    from .reporting.run_status import status
+    from .training.rig import trainer
+    from .weights.exporting import export
+    from .weights.trained import load
 
 __all__ = [
     "complete",
@@ -38,16 +38,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("fit", "validate", "test", "predict"), "lightning_verbs"),
-    "complete": "completion",
-    "export": "exporting",
-    "forecast": "forecasting",
-    "generate": "generation",
-    "load": "trained",
-    "prepare": "preparation",
-    "presets": "preset_files",
-    "report": "html_report",
-    "status": "run_status",
-    "trainer": "rig",
+    **dict.fromkeys(("fit", "validate", "test", "predict"), "command.lightning_verbs"),
+    "complete": "inference.completion",
+    "export": "weights.exporting",
+    "forecast": "inference.forecasting",
+    "generate": "inference.generation",
+    "load": "weights.trained",
+    "prepare": "command.preparation",
+    "presets": "command.preset_files",
+    "report": "reporting.html_report",
+    "status": "reporting.run_status",
+    "trainer": "training.rig",
 }
 __getattr__ = lazy_exports(__name__, _HOMES)

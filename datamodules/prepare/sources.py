@@ -13,7 +13,7 @@ from fsspec.core import url_to_fs
 from ...core.errors import UserError, first_line, require
 from ...core.files import natural_key
 from ...core.messages import warn
-from ...core.run_folder import StrPath
+from ...core.run.folder import StrPath
 
 
 def is_url(source: str) -> bool:

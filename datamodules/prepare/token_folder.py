@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from ...core.files import write_json, write_text
-from ...core.run_folder import FORMAT
+from ...core.run.folder import FORMAT
 from ...core.tokenizer import Tokenizer
-from ..token_layouts import META
+from ..tokens.layouts import META
 
 
 def id_type(tokenizer: Tokenizer) -> str:

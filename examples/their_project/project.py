@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from litrig.datamodules import TrainLoader  # added
+from litrig.datamodules import TrainLoader
 
 
 class Digits(Dataset):

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from project import Data, Module
 
 from callbacks import Announce
-from litrig import workflows  # added
+from litrig import workflows
 
 if __name__ == "__main__":
     lightning.seed_everything(0)

@@ -1,0 +1,1 @@
+"""Uploads a run to the Hub, and pulls it back."""

@@ -1,0 +1,1 @@
+"""The machinery of saving a run and resuming it exactly."""

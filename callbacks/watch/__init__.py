@@ -1,0 +1,1 @@
+"""What the callbacks that show a run have in common."""

@@ -1,0 +1,40 @@
+"""The lines of RUN/train.log that no other callback writes."""
+
+import os
+import platform
+import traceback
+
+import psutil
+from lightning import Callback, LightningModule, Trainer
+
+from ...core.errors import RunError, Stopped, UserError
+from ...core.messages import log, say
+from ...core.run.folder import RunFolder
+from ..resume.settings import environment
+
+
+class RunLog(Callback):
+    """Logs the model's size and the hardware at the start of a fit, and any traceback at its end."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        facts = environment(trainer, pl_module)
+        parameters = sum(parameter.numel() for parameter in pl_module.parameters())
+        ranks = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
+        say(
+            f"Training {type(pl_module).__name__} ({parameters:,} parameters) on {ranks}{facts['device']}, "
+            f"precision {facts['precision']}, in {self.run}."
+        )
+        memory = psutil.virtual_memory().total / 2**30
+        details = ", ".join(f"{name} {value}" for name, value in facts.items())
+        log(f"Hardware: {platform.platform()}, {os.cpu_count()} cores, {memory:.0f} GiB; {details}.")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, UserError | RunError):
+            log(f"Error: {exception}")
+        elif not isinstance(exception, Stopped):
+            log("".join(traceback.format_exception(exception)))

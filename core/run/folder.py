@@ -1,0 +1,71 @@
+"""The names inside a run folder."""
+
+import os
+import uuid
+from pathlib import Path
+
+from ..errors import require
+from ..files import natural_key, read_json, write_json
+
+FORMAT = 1
+
+StrPath = str | os.PathLike[str]
+
+
+def check_format(version: int, what: object) -> None:
+    require(
+        version <= FORMAT,
+        f"{what} has format {version}, and this litrig reads formats up to {FORMAT}. Upgrade litrig.",
+    )
+
+
+class RunFolder:
+    """Paths of one run. Making this object touches no file."""
+
+    def __init__(self, root: StrPath) -> None:
+        self.root = Path(root).expanduser().absolute()
+        self.config = self.root / "config.yaml"
+        self.identity = self.root / "run.json"
+        self.checkpoints = self.root / "checkpoints"
+        self.last = self.checkpoints / "last.ckpt"
+        self.best = self.checkpoints / "best.ckpt"
+        self.telemetry = self.root / "telemetry.jsonl"
+        self.heartbeat = self.root / "heartbeat.json"
+        self.backup = self.root / "backup.json"
+        self.metrics = self.root / "metrics"
+        self.log = self.root / "train.log"
+        self.data = self.root / "data"
+        self.stop_file = self.root / "STOP"
+        self.lock = self.root / ".lock"
+
+    def __str__(self) -> str:
+        return shown(self.root)
+
+    def kept(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.ckpt"
+
+    def older_checkpoints(self) -> list[Path]:
+        """The kept predecessors of last.ckpt, oldest first."""
+        return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8 + "*.ckpt"), key=natural_key)
+
+    def all_checkpoints(self) -> list[Path]:
+        return [path for path in (self.last, *reversed(self.older_checkpoints()), self.best) if path.exists()]
+
+    def run_id(self) -> str | None:
+        return read_json(self.identity).get("id")
+
+    def set_run_id(self, run_id: str) -> None:
+        write_json(self.identity, {"format": FORMAT, "id": run_id})
+
+    def ensure_run_id(self) -> str:
+        """The id that follows this run across restarts and machines, made at the first call."""
+        run_id = self.run_id()
+        if run_id is None:
+            run_id = uuid.uuid4().hex[:12]
+            self.set_run_id(run_id)
+        return run_id
+
+
+def shown(path: Path) -> str:
+    """A path as the user would type it from the working folder."""
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)

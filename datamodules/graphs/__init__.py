@@ -1,0 +1,1 @@
+"""Chain graphs: their storage, masking and baselines."""

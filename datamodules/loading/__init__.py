@@ -1,0 +1,1 @@
+"""How the loaders order samples, make batches and run workers."""

@@ -1,0 +1,1 @@
+"""Price bars: their shards, features and windows."""

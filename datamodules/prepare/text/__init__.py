@@ -1,0 +1,5 @@
+"""Tokenizes text files."""
+
+from .corpus import prepare_text
+
+__all__ = ["prepare_text"]

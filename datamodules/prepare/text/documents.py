@@ -1,0 +1,120 @@
+"""Streams the documents of a text, JSON Lines or Parquet file, in pieces of bounded size."""
+
+import contextlib
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from fsspec.core import url_to_fs
+
+from ....core.errors import UserError, first_line, require
+from ..sources import suffix_of, text_encoding
+
+KINDS = ".txt, .md, .jsonl or .parquet"
+PIECE_CHARACTERS = 1 << 16
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+# Tokenizers start a new word before the last blank in front of it, so a cut there changes no token.
+_LAST_WORD_START = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
+
+Document = Iterator[str]
+
+
+def is_text_file(name: str) -> bool:
+    """Whether a file met in a folder is taken. A plain .json there is more often metadata than a corpus."""
+    known = suffix_of(name) in (".txt", ".md", ".parquet", *_JSON_LINES)
+    return known and not name.lower().endswith(".json")
+
+
+def read_pieces(name: str, encoding: str, text_field: str) -> Iterator[tuple[str, bool]]:
+    """Pieces of a file's text, each with whether it begins a document. A text file is one document."""
+    try:
+        for document in _documents(name, encoding, text_field):
+            for number, piece in enumerate(document):
+                # NUL is valid UTF-8, so this is the only sign of UTF-16 with no byte order mark, or of a binary file.
+                if "\0" in piece and suffix_of(name) not in (".parquet", *_JSON_LINES):
+                    raise UnicodeError("it has NUL characters")
+                yield piece, number == 0
+    except UnicodeError as error:
+        raise UserError(
+            f"{name} is not {encoding} text ({getattr(error, 'reason', error)}). Give its encoding with --encoding "
+            "(--data.encoding in fit), such as cp1252 or utf-16."
+        ) from error
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        raise UserError(f"Cannot read {name}: {first_line(error)}.") from error
+
+
+def _documents(name: str, encoding: str, text_field: str) -> Iterator[Document]:
+    system, path = url_to_fs(name)
+    with contextlib.ExitStack() as stack:
+        binary = stack.enter_context(system.open(path, "rb"))
+        if name.lower().endswith(".gz"):
+            binary = stack.enter_context(gzip.open(binary))
+        if suffix_of(name) == ".parquet":
+            texts = _parquet_texts(binary, name, text_field)
+        else:
+            file = io.TextIOWrapper(binary, text_encoding(encoding))
+            if suffix_of(name) not in _JSON_LINES:
+                yield _pieces(file)
+                return
+            texts = _json_texts(file, name, text_field)
+        for text in texts:
+            yield _pieces(io.StringIO(text, newline=None))
+
+
+def _pieces(file: IO[str]) -> Document:
+    rest = ""
+    while chunk := file.read(PIECE_CHARACTERS):
+        rest += chunk
+        if len(rest) >= PIECE_CHARACTERS:
+            match = _LAST_WORD_START.match(rest)
+            cut = match.end() if match else len(rest)
+            yield rest[:cut]
+            rest = rest[cut:]
+    if rest:
+        yield rest
+
+
+def _field(names: Iterable[str], text_field: str, where: str) -> str:
+    names = list(names)
+    if text_field in names:
+        return text_field
+    alike = [name for name in names if name.strip().lower() == text_field.lower()]
+    require(
+        len(alike) == 1,
+        f"{where} has no field {text_field!r}, only {', '.join(map(repr, names)) or 'none'}. "
+        "Name the one with the text with --text_field.",
+    )
+    return alike[0]
+
+
+def _json_texts(file: IO[str], name: str, text_field: str) -> Iterator[str]:
+    for number, line in enumerate(file, start=1):
+        if not line.strip():
+            continue
+        where = f"Line {number} of {name}"
+        try:
+            record: Any = json.loads(line)
+        except ValueError as error:
+            raise UserError(f"{where} is not JSON ({first_line(error)}). Give one JSON object a line.") from error
+        require(isinstance(record, dict), f"{where} is not a JSON object. Give one JSON object a line.")
+        text = record[_field(record, text_field, where)]
+        require(isinstance(text, str | None), f"{where}: {text_field!r} is not text. Name another with --text_field.")
+        if text:
+            # Scraped JSON has halves of surrogate pairs, which no encoding can store.
+            yield text.encode(errors="replace").decode()
+
+
+def _parquet_texts(file: IO[bytes], name: str, text_field: str) -> Iterator[str]:
+    table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    column = _field(table.schema_arrow.names, text_field, name)
+    for batch in table.iter_batches(256, columns=[column]):
+        for text in batch.column(0).to_pylist():
+            require(isinstance(text, str | None), f"{name}: {column!r} is not text. Name another with --text_field.")
+            if text:
+                yield text

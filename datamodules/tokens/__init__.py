@@ -1,0 +1,1 @@
+"""Token files, and the windows that are cut from them."""

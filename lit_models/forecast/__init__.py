@@ -1,0 +1,1 @@
+"""The Conformer's metrics, and their table."""

@@ -1,0 +1,1 @@
+"""GraphMERT's metrics, tail search and pretrained start."""

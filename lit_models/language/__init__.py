@@ -1,0 +1,1 @@
+"""What the models of tokens share: sampling, metrics and the tokenizer."""

@@ -1,0 +1,156 @@
+"""Exports, and what --init_from takes."""
+
+import argparse
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from litrig import workflows
+from litrig.core.tokenizer import Tokenizer
+from litrig.workflows.weights import foreign_weights
+from tests.inputs import synthetic_text
+from tests.projects import gpt_args, last_checkpoint
+
+TEXT = "the king sleeps"
+GPT2_FORM = ("--model.form=gpt2", "--model.ngram_order=1")
+
+
+@pytest.mark.parametrize("extra", [[], ["--model.bias=false", "--model.gelu=exact", "--data.tokenizer=bpe"]])
+def test_a_gpt2_form_export_opens_in_transformers(litrig, extra):
+    Path("play.txt").write_text(synthetic_text(8000))
+    litrig(*gpt_args("play.txt", "run", *GPT2_FORM, *extra))
+    litrig("export", "run", "--out=export")
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained("export", output_loading_info=True)
+    tokenizer, ours = transformers.AutoTokenizer.from_pretrained("export"), workflows.load("run")
+    ids = tokenizer(TEXT, return_tensors="pt")["input_ids"]
+    assert not any(report.values())
+    assert ids[0].tolist() == ours.tokenizer.encode(TEXT).tolist() and tokenizer.decode(ids[0]) == TEXT
+    torch.testing.assert_close(theirs(ids).logits, ours(ids))
+    assert workflows.generate("export", TEXT, seed=0) == workflows.generate("run", TEXT, seed=0)
+
+
+def test_bf16_damage_and_overwriting(litrig, tokens):
+    litrig(*gpt_args(tokens, "run"))
+    full, half = workflows.export("run", "full"), workflows.export("run", "half", bf16=True)
+    assert (half / "model.safetensors").stat().st_size < 0.52 * (full / "model.safetensors").stat().st_size
+    rounded = {name: weight.bfloat16().float() for name, weight in workflows.load("run").state_dict().items()}
+    torch.testing.assert_close(workflows.load(half).state_dict(), rounded, rtol=0, atol=0)
+    assert "already exists" in litrig("export", "run", "--out=full", status=2)
+    (half / "model.safetensors").write_bytes(b"cut")
+    assert "missing or damaged" in litrig("generate", "half", status=2)
+
+
+def test_the_card_has_only_what_was_measured_on_these_weights(litrig, tokens):
+    def measured(name):
+        return json.loads((workflows.export("run", name) / "config.json").read_text())["litrig"]["metrics"].keys()
+
+    litrig(*gpt_args(tokens, "run", steps=5))
+    workflows.validate("run")
+    workflows.test("run", trainer={"limit_test_batches": 1})
+    assert measured("first") == {"validate"}
+    workflows.validate("run", data={"context": 8})
+    assert measured("other-windows") == {"fit"}
+    workflows.validate("run")
+    litrig(*gpt_args(tokens, "run", steps=10))
+    assert measured("second") == {"fit"}
+
+
+def test_to_the_hub_and_back(litrig, tokens, hub, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda _, subfolder: tmp_path / "cache" / subfolder)
+    litrig(*gpt_args(tokens, "run", "--hub.repo_id=me/backups"))
+    litrig("export", "run", "--out=export", "--push=me/model")
+    assert hub.repos["me/model"].private
+    assert hub.repos["me/model"].read("README.md") == Path("export/README.md").read_bytes()
+    for number, address in enumerate(("hf://me/model", "hf://me/backups/run")):
+        litrig(*gpt_args(tokens, f"tuned{number}", f"--init_from={address}", "--model.lr=1e-20", steps=1))
+        torch.testing.assert_close(last_checkpoint(f"tuned{number}")["state_dict"], workflows.load("run").state_dict())
+    assert "no checkpoint of a run named other" in litrig("generate", "hf://me/backups/other", status=2)
+    assert 'base_model: "me/model"' in (workflows.export("tuned0", "tuned-export") / "README.md").read_text()
+    litrig("fit", "--config=trntr-demo", f"--data.path={tokens}", "--trainer.max_steps=1")
+    assert "me/model holds a GPT" in litrig("export", "runs/trntr-demo", "--out=other", "--push=me/model", status=2)
+    hub.repos["me/backups"].write({"config.json": b"{}"})
+    assert "no export of litrig's" in litrig("export", "run", "--out=again", "--push=me/backups", status=2)
+    assert not Path("again").exists()
+
+
+@pytest.fixture
+def gpt2():
+    Path("play.txt").write_text(synthetic_text(8000))
+    tokenizer = Tokenizer.train_bpe([synthetic_text(8000)], 280)
+    shape = {"n_layer": 2, "n_head": 3, "n_embd": 12, "n_positions": 24, "bos_token_id": 0, "eos_token_id": 0}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=288, initializer_range=0.3, **shape)).eval()
+    model.save_pretrained("gpt2-folder")
+    Path("gpt2-folder/tokenizer.json").write_text(tokenizer.definition)
+    return model
+
+
+def as_nanogpt(model, prefix="_orig_mod."):
+    state = model.state_dict()
+    return {prefix + name: w.T if ".c_" in name and name.endswith("weight") else w for name, w in state.items()}
+
+
+def finetune(source, *extra):
+    args = ["--model.lr=1e-20", "--trainer.max_steps=1", "--data.path=play.txt", "--run_dir=run", *extra]
+    return ["fit", "--config=gpt-finetune", f"--init_from={source}", *args]
+
+
+def assert_same_logits(theirs):
+    ids = torch.randint(280, (2, 24))
+    torch.testing.assert_close(workflows.load("run")(ids), theirs(ids).logits)
+
+
+def test_finetuning_takes_the_shape_and_tokenizer_and_then_needs_no_source(litrig, gpt2):
+    litrig(*finetune("gpt2-folder"))
+    assert_same_logits(gpt2)
+    assert workflows.load("run").tokenizer.vocabulary == Tokenizer.find("gpt2-folder").vocabulary
+    Path("gpt2-folder").rename("gone")
+    assert "Resuming at step 1" in litrig(*finetune("gpt2-folder", "--trainer.max_steps=2"))
+    assert "Resuming at step 2" in litrig("fit", "--run_dir=run", "--trainer.max_steps=3")
+    card = (workflows.export("run/checkpoints/last.ckpt", "export") / "README.md").read_text()
+    assert "started from the weights of `gpt2-folder`" in card and "base_model" not in card
+
+
+def test_the_source_is_read_once(litrig, gpt2):
+    with mock.patch.object(foreign_weights, "load_pretrained", wraps=foreign_weights.load_pretrained) as load:
+        litrig(*finetune("gpt2-folder"))
+    assert load.call_count == 1
+
+
+def test_a_bare_state_dict(litrig, gpt2):
+    torch.save(as_nanogpt(gpt2) | {"_orig_mod.transformer.h.0.attn.bias": torch.ones(1, 1, 24, 24)}, "last.pth")
+    assert "comes with no tokenizer" in litrig(*finetune("last.pth"), status=2)
+    printed = litrig(*finetune("last.pth", "--model.heads=3", "--data.tokenizer=gpt2-folder"))
+    assert "Left out 1 causal masks" in printed and "records neither --model.heads" in printed
+    assert_same_logits(gpt2)
+
+
+def test_nanogpts_checkpoint(litrig, gpt2):
+    for block in gpt2.transformer.h:
+        block.mlp.act = torch.nn.GELU()
+    weights = {name: weight for name, weight in as_nanogpt(gpt2).items() if not name.endswith("bias")}
+    torch.save({"model": weights, "model_args": {"n_head": 3}, "best_val_loss": torch.tensor(1.5)}, "ckpt.pt")
+    litrig(*finetune("ckpt.pt", "--data.tokenizer=gpt2-folder"))
+    assert_same_logits(gpt2)
+
+
+def test_what_does_not_fit_is_named(litrig, gpt2):
+    assert "net.blocks.2.attention_norm.weight: absent" in litrig(
+        *finetune("gpt2-folder", "--model.layers=3"), status=2
+    )
+    assert "--model.heads 3, not 2" in litrig(*finetune("gpt2-folder", "--model.heads=2"), status=2)
+    torch.save(as_nanogpt(gpt2, "") | {"transformer.extra.weight": torch.ones(2)}, "extra.pth")
+    options = ["--model.heads=3", "--data.tokenizer=gpt2-folder"]
+    assert "transformer.extra.weight: (2,) -> absent" in litrig(*finetune("extra.pth", *options), status=2)
+    assert "is a GPT, and its weights do not fit a TRNTR" in litrig(
+        "fit", "--config=trntr-demo", "--init_from=gpt2-folder", status=2
+    )
+    for content in ({"model_state": {}}, {"model_state_dict": {}, "config": argparse.Namespace()}):
+        torch.save(content, "theirs.pt")
+        assert "networks that litrig does not have" in litrig(*finetune("theirs.pt"), status=2)
+    assert "takes its shape from --init_from" in litrig(
+        "fit", "--config=gpt-finetune", "--data.path=play.txt", status=2
+    )

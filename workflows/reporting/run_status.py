@@ -1,0 +1,82 @@
+"""The status verb. It imports no torch, to answer at once."""
+
+import time
+from typing import Any
+
+from ...core.errors import UserError, require
+from ...core.files import read_json
+from ...core.hub import HubFolder, explained, split_address
+from ...core.messages import duration, figure
+from ...core.run.folder import RunFolder, StrPath
+from ...core.run.health import ENDED, UNHEALTHY, verdict
+
+_HUB_TIMEOUT_SECONDS = 15
+_FROM_HEARTBEAT = ("phase", "step", "total_steps", "shard", "loss", "steps_per_second", "error")
+
+
+def status(run: StrPath) -> dict[str, Any]:
+    """A run's ``state``, ``step``, ``loss``, rate, time left and last ``backup``, and whether it is ``healthy``.
+
+    Args:
+        run: A run folder, or a Hub address: hf://OWNER/REPO/RUN.
+    """
+    beat, backup = _from_hub(str(run)) if str(run).startswith("hf://") else _from_folder(run)
+    state = verdict(beat)
+    return {
+        "run": str(run),
+        "state": state,
+        "healthy": state not in UNHEALTHY,
+        **{name: beat[name] for name in _FROM_HEARTBEAT},
+        "seconds_left": beat["seconds_left"] if state in ("running", "slow") else None,
+        "heartbeat_time": beat["time"],
+        "last_progress": beat["last_progress"],
+        "backup": backup,
+    }
+
+
+def _from_folder(path: StrPath) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    run = RunFolder(path)
+    require(run.root.is_dir(), f"{path} is no folder. Give a run folder, or hf://OWNER/REPO/RUN.")
+    beat = read_json(run.heartbeat)
+    require(
+        "stuck_after" in beat, f"{path} has no heartbeat.json: it is no run folder, or its first fit is still starting."
+    )
+    return beat, read_json(run.backup) or None
+
+
+def _from_hub(address: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    hub = HubFolder(*split_address(address), _HUB_TIMEOUT_SECONDS)
+    require(hub.name, f"{address} must be hf://OWNER/REPO/RUN, where RUN is the run folder's name.")
+    with explained(f"read {address}"):
+        manifest = hub.manifest("main")
+    if manifest is None:
+        raise UserError(f"{hub.repo_id} has no run named {hub.name}.")
+    step = manifest["position"] and manifest["position"][1]
+    backup = {"address": str(hub), "step": step, "time": manifest["backup_time"], "error": manifest["backup_error"]}
+    return manifest["heartbeat"], backup
+
+
+def describe(found: dict[str, Any]) -> str:
+    def ago(moment: float) -> str:
+        return f"{duration(max(0, time.time() - moment))} ago"
+
+    state, backup = found["state"], found["backup"]
+    if state in ENDED or state == "dead":
+        state += f", last heard {ago(found['heartbeat_time'])}"
+    elif state != "starting":
+        state += f", {found['phase']}, last progress {ago(found['last_progress'])}"
+    rows = {
+        "state": state,
+        "error": found["error"],
+        "step": f"{found['step']:,}" + (f" of {found['total_steps']:,}" if found["total_steps"] else ""),
+        "shard": found["shard"],
+        "loss": found["loss"] is not None and figure(found["loss"]),
+        "rate": found["steps_per_second"] and f"{found['steps_per_second']:.3g} steps a second",
+        "time left": found["seconds_left"] and duration(found["seconds_left"]),
+        "backup": "none",
+    }
+    if backup:
+        held = "none yet" if backup["step"] is None else f"step {backup['step']:,}, {ago(backup['time'])}"
+        rows["backup"] = f"{held}, at {backup['address']}"
+        rows["WARNING"] = backup["error"] and f"BACKUP FAILED: {backup['error']}"
+    return "\n".join(f"{name:<10}{value}" for name, value in rows.items() if value)

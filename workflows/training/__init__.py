@@ -1,0 +1,1 @@
+"""Builds the Trainer, with the rig attached."""

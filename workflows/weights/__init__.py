@@ -1,0 +1,1 @@
+"""Opens trained models, and exports them."""
