@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from litrig import workflows
-from litrig.core import stop
+from litrig.core import __version__, stop
 from litrig.core.errors import RunError, UserError, first_line, require
 from litrig.core.messages import show
+from litrig.core.options import spelled_as
 from litrig.core.secrets import redact
 
 LIGHTNING_VERBS = {
@@ -204,14 +205,13 @@ def run(args: list[str]) -> int:
         case "report":
             print(f"Wrote {workflows.report(**options)}.", file=sys.stderr)
         case None if "version" in options:
-            from importlib import metadata
-
-            show(f"litrig {metadata.version('litrig')}")
+            show(f"litrig {__version__}")
         case _:
             parser.print_help()
     return 0
 
 
+@spelled_as("flags")
 def main(args: Sequence[str] | None = None) -> int:
     """Exit status: 0 finished, 2 a mistake of the user's, 128 + signal stopped and resumable, 1 anything else."""
     try:

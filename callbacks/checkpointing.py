@@ -16,16 +16,16 @@ from lightning.pytorch.callbacks import Timer
 
 from ..core.errors import RunError, require, require_positive
 from ..core.files import PARTIAL
-from ..core.lightning_internals import Place, step_plateau_schedulers
+from ..core.lightning_internals import step_plateau_schedulers
 from ..core.messages import figure, log, say
-from ..core.run.checkpoint import stamp
+from ..core.run.checkpoint import RUN_STATE, BestScore, LoopPhase, stamp
 from ..core.run.folder import RunFolder, StrPath, shown
 from ..core.steps import is_logged, opens_step
 from .checkpoint_io import write_failure
 from .resume import checkpoint_files as files
 from .resume.ranks import largest_over_ranks, on_rank_zero
 from .resume.settings import environment
-from .resume.start import STATE_KEY, Resume, limits, staged_start
+from .resume.start import Resume, limits, staged_start
 from .watch.fit_tracker import current_shard, loss_of
 from .watch.fresh_metrics import FreshMetrics
 from .watch.monitors import best_mode, require_logged
@@ -78,7 +78,7 @@ class Checkpointing(Callback):
 
     def _reset(self) -> None:
         self._resume = Resume(self.run, self.allow_changes, self.start_from)
-        self._best: dict[str, Any] | None = None
+        self._best: BestScore | None = None
         self._best_is_unsaved = self._has_trained = self._in_resumed_epoch = False
         self._loss_sum: Any = 0.0
         self._shard: str | None = None
@@ -88,7 +88,7 @@ class Checkpointing(Callback):
 
     @property
     def state_key(self) -> str:
-        return STATE_KEY
+        return RUN_STATE
 
     def resume_path(self) -> str | None:
         """What to give Lightning as ``ckpt_path``."""
@@ -215,12 +215,12 @@ class Checkpointing(Callback):
             # So that fit() on this same Trainer, as in a notebook, resumes.
             self.start_from, trainer.ckpt_path = None, str(self.run.last)
 
-    def save(self, trainer: Trainer, place: Place) -> None:
+    def save(self, trainer: Trainer, place: LoopPhase) -> None:
         """Save, on all ranks at once, unless nothing has happened since the last save."""
         if trainer.global_step != self._saved_step or self._best_is_unsaved or self._resume.is_changed:
             self._write(trainer, place, trainer.current_epoch)
 
-    def _write(self, trainer: Trainer, place: Place, epoch: int, stopped_early: bool = False) -> None:
+    def _write(self, trainer: Trainer, place: LoopPhase, epoch: int, stopped_early: bool = False) -> None:
         step, resume, started = trainer.global_step, self._resume, time.monotonic()
         trained = [weight.detach() for weight in trainer.lightning_module.parameters() if weight.requires_grad]
         finite = math.isfinite(self._loss_sum) and math.isfinite(torch.nn.utils.get_total_norm(trained, math.inf))

@@ -7,7 +7,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from ..core.errors import require
-from ..core.weights import AVERAGED
+from ..core.run.checkpoint import AVERAGED
 
 
 class EMA(Callback):

@@ -6,10 +6,10 @@ from typing import Any
 from lightning import LightningModule, Trainer
 
 from ..core.errors import Stopped, require, require_positive
-from ..core.hub import HubFolder, is_repo_id, reason
+from ..core.hub import LAST, HubFolder, is_repo_id, reason
 from ..core.messages import say, warn
 from ..core.run.folder import RunFolder, StrPath
-from .backup.pull import LAST, Unreachable, open_repository, patiently, pull_if_later, read_remote
+from .backup.pull import Unreachable, open_repository, patiently, pull_if_later, read_remote
 from .backup.push import Uploader, holder_is_alive, second_writer
 from .resume.ranks import on_rank_zero
 from .watch.fit_tracker import Pulse

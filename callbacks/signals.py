@@ -11,8 +11,9 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 from ..core import stop
 from ..core.errors import require
-from ..core.lightning_internals import Place, forget_validation
+from ..core.lightning_internals import forget_validation
 from ..core.messages import say
+from ..core.run.checkpoint import LoopPhase
 from ..core.steps import closes_step, opens_step
 from .checkpointing import Checkpointing
 from .resume.ranks import largest_over_ranks, stopped
@@ -77,7 +78,7 @@ class Signals(Callback):
             if not averaging and not trainer.should_stop:
                 self._stop_if_asked(trainer, "validation")
 
-    def _stop_if_asked(self, trainer: Trainer, place: Place) -> None:
+    def _stop_if_asked(self, trainer: Trainer, place: LoopPhase) -> None:
         by_file = signal.SIGTERM if trainer.is_global_zero and self._stop_file.exists() else 0
         (signum,) = largest_over_ranks(trainer, stop.received or by_file)
         if not signum:

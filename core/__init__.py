@@ -2,4 +2,5 @@
 
 from .errors import RunError, Stopped, UserError
 
+__version__ = "0.2.0"
 __all__ = ["RunError", "Stopped", "UserError"]

@@ -17,6 +17,8 @@ from .files import atomic_file
 from .run.folder import check_format
 
 MANIFEST = "backup.json"
+LAST = "checkpoints/last.ckpt"
+BEST = "checkpoints/best.ckpt"
 
 
 class CorruptDownload(RunError):

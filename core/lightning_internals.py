@@ -5,20 +5,21 @@ places wrong. So we record the place, and on resume write the counters that lead
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from lightning import Trainer
+from .run.checkpoint import LoopPhase
 
-#: step: between two steps of an epoch that has begun. validation: after a step whose validation is still owed.
-#: epoch: after an epoch's end and before the next one's start.
-Place = Literal["step", "validation", "epoch"]
+if TYPE_CHECKING:
+    from lightning import Callback, LightningModule, Trainer
 
 
 def _tracker(completed: int, **others: int) -> dict[str, int]:
     return dict.fromkeys(("ready", "started", "processed", "completed"), completed) | others
 
 
-def rewrite_counters(checkpoint: dict[str, Any], place: Place, epoch: int, old_window: int, new_window: int) -> None:
+def rewrite_counters(
+    checkpoint: dict[str, Any], place: LoopPhase, epoch: int, old_window: int, new_window: int
+) -> None:
     """Point a checkpoint's fit loop at ``place``, in micro-batches of a possibly different accumulation window."""
     loop = checkpoint["loops"]["fit_loop"]
     batches = loop["epoch_loop.batch_progress"]
@@ -42,7 +43,7 @@ def rewrite_counters(checkpoint: dict[str, Any], place: Place, epoch: int, old_w
         loop["epoch_loop.state_dict"]["_batches_that_stepped"] -= 1
 
 
-def force_validation(trainer: Trainer) -> Callable[[], None]:
+def force_validation(trainer: "Trainer") -> Callable[[], None]:
     """Make Lightning's next validation check succeed; returns the function that undoes this."""
     before = trainer.val_check_batch, trainer.check_val_every_n_epoch
     trainer.val_check_batch, trainer.check_val_every_n_epoch = 1, None
@@ -53,7 +54,7 @@ def force_validation(trainer: Trainer) -> Callable[[], None]:
     return undo
 
 
-def keep_loop_open(trainer: Trainer) -> Callable[[], None]:
+def keep_loop_open(trainer: "Trainer") -> Callable[[], None]:
     """Let Lightning enter a loop that has reached max_steps but owes a validation; returns the undoing function."""
     before = trainer.max_steps
     trainer.fit_loop.epoch_loop.max_steps += 1
@@ -64,15 +65,35 @@ def keep_loop_open(trainer: Trainer) -> Callable[[], None]:
     return undo
 
 
-def forget_validation(trainer: Trainer) -> None:
+def forget_validation(trainer: "Trainer") -> None:
     """Or another fit on this same Trainer would take a validation that was given up for done."""
     trainer.fit_loop.epoch_loop.val_loop.reset()
 
 
-def step_plateau_schedulers(trainer: Trainer) -> None:
+def step_plateau_schedulers(trainer: "Trainer") -> None:
     """At the end of the epoch in which it resumed, Lightning skips the schedulers that watch a metric."""
     module = trainer.lightning_module
     for config in trainer.lr_scheduler_configs if module.automatic_optimization else []:
         due = config.interval == "epoch" and (trainer.current_epoch + 1) % config.frequency == 0
         if due and config.reduce_on_plateau and config.monitor in trainer.callback_metrics:
             module.lr_scheduler_step(config.scheduler, trainer.callback_metrics[config.monitor])
+
+
+def datamodule_of(trainer: "Trainer | None") -> object:
+    """Returns the DataModule of the Trainer's current call, or None. Test it against ``core.protocols``."""
+    return None if trainer is None else trainer.datamodule  # type: ignore[attr-defined]
+
+
+def callbacks_of(trainer: "Trainer") -> list["Callback"]:
+    """Returns the Trainer's own list of callbacks, in the order in which it calls them."""
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def trainer_of(module: "LightningModule") -> "Trainer | None":
+    """Returns the Trainer that the module is attached to. ``module.trainer`` raises where there is none."""
+    return module._trainer
+
+
+def current_batch(trainer: "Trainer") -> int:
+    """Returns the index, in its epoch, of the training batch that began last; -1 before the first."""
+    return trainer.fit_loop.batch_idx

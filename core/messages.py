@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from .options import respell
 from .secrets import redact
 
 _log_files: set[Path] = set()
@@ -29,6 +30,7 @@ def log(message: str) -> None:
 
 
 def say(message: str) -> None:
+    message = respell(message)
     # A signal to a pipeline also ends its `tee`; the save that follows matters more than the line.
     with contextlib.suppress(OSError):
         tqdm.write(redact(message), file=sys.stderr)

@@ -109,7 +109,10 @@ class ChainGraphs(LightningDataModule):
         self.batch_size, self.num_workers = batch_size, num_workers
         self.store = GraphStore(Path(path).expanduser())
         meta = self.store.meta
-        self.division = {"corpus": list(meta["records"].values()), "train": meta["graphs"].get("train", 0)}
+        self.split_sizes = self.division = {
+            "corpus": list(meta["records"].values()),
+            "train": meta["graphs"].get("train", 0),
+        }
         self.tokenizer = Tokenizer.find(str(self.store.folder))
         self.masker = Masker(self.tokenizer, mlm_rate, mnm_rate * (mnm != "tail"), mnm_rate * (mnm != "relation"))
 

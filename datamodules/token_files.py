@@ -58,7 +58,8 @@ class TokenFiles(LightningDataModule):
         require_positive("data.", vocab_size=vocab_size, fit_val_tokens=fit_val_tokens)
         self.path, self.context, self.batch_size, self.num_workers = path, context, batch_size, num_workers
         folder = read_folder(Path(path).expanduser())
-        self._shards, self.division = folder.splits, folder.division
+        self._shards = folder.splits
+        self.split_sizes = self.division = folder.division
         self._windows: dict[str, TokenWindows] = {}
         self.tokenizer = folder.tokenizer
         if self.tokenizer is None and tokenizer not in (None, "char", "bpe"):

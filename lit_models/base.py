@@ -12,10 +12,9 @@ from torchmetrics import MeanMetric, Metric
 
 from ..core.errors import require, require_positive
 from ..core.messages import warn
-from ..core.run.checkpoint import stamp
+from ..core.run.checkpoint import stamp, use_averaged
 from ..core.run.folder import FORMAT, check_format
 from ..core.steps import closes_step, is_fitting, is_logged
-from ..core.weights import use_averaged
 from .optim.optimizers import build_optimizer, parameters_by_role
 from .optim.schedules import WarmupDecay
 
@@ -64,11 +63,21 @@ class BaseModule(LightningModule):
         *("lr", "weight_decay", "beta1", "beta2", "eps", "muon_momentum", "embedding_lr_scale", "head_lr_scale"),
         *("grad_clip", "schedule", "warmup_steps", "warmup_ratio", "min_lr_ratio", "schedule_steps", "dropout"),
     )
+    #: Change what the weights mean without changing their shapes.
+    architecture_settings: tuple[str, ...] = ()
+    #: Another name for ``architecture_settings``. A subclass may define either.
+    shapeless_settings: tuple[str, ...] = ()
     #: Whether the split that was measured last holds some of the data that the model was trained on.
     has_seen_split = False
 
     net: nn.Module
     split_metrics: Metric
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "shapeless_settings" in vars(cls):
+            cls.architecture_settings = cls.shapeless_settings
+        cls.shapeless_settings = cls.architecture_settings
 
     def __init__(
         self,

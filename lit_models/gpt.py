@@ -27,8 +27,7 @@ class GPT(CausalLM):
         ngram_buckets: Rows of the table that those n-grams are hashed into.
     """
 
-    #: Settings that change what the weights mean without changing their shapes.
-    shapeless_settings = ("heads", "gelu", "ngram_order")
+    architecture_settings = ("heads", "gelu", "ngram_order")
     net: GPTNet
 
     def __init__(

@@ -44,7 +44,7 @@ class GraphMERT(TokenizedModule):
         pretrained_shape: Filled in from the pretrained model, so that a checkpoint reloads without it.
     """
 
-    shapeless_settings = ("heads", "relations", "decay_rate")
+    architecture_settings = ("heads", "relations", "decay_rate")
     tunable_settings = (*TokenizedModule.tunable_settings, "mlm_weight", "hgat_dropout")
     net: GraphMERTNet
 

@@ -26,7 +26,7 @@ class MusicTransformer(CausalLM):
         dropout: Dropout on embeddings and block outputs.
     """
 
-    shapeless_settings = ("heads", "positions")
+    architecture_settings = ("heads", "positions")
     net: MusicNet
 
     def __init__(

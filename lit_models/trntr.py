@@ -26,7 +26,7 @@ class TRNTR(CausalLM):
         dropout: Dropout on each sublayer's output.
     """
 
-    shapeless_settings = ("heads", "recursion")
+    architecture_settings = ("heads", "recursion")
     net: TRNTRNet
 
     def __init__(

@@ -8,15 +8,14 @@ from typing import Any, TypeVar
 from ...core import stop
 from ...core.errors import RunError, Stopped, UserError, require
 from ...core.files import PARTIAL
-from ...core.hub import CorruptDownload, HubFolder, is_refusal, reason, status_code
+from ...core.hub import BEST, LAST, CorruptDownload, HubFolder, is_refusal, reason, status_code
 from ...core.messages import say, warn
+from ...core.run.checkpoint import run_state
 from ...core.run.folder import RunFolder
-from ..checkpoint_io import read_checkpoint
+from ...core.run.reading import read_checkpoint
 from ..resume import checkpoint_files as files
-from ..resume.start import run_state
 
 T = TypeVar("T")
-LAST, BEST = "checkpoints/last.ckpt", "checkpoints/best.ckpt"
 _TRIES = 4
 
 

@@ -12,13 +12,13 @@ from typing import Any
 from ...core import stop
 from ...core.errors import require
 from ...core.files import PARTIAL, link_or_copy, write_json
-from ...core.hub import MANIFEST, HubFolder, is_refusal, reason
+from ...core.hub import BEST, LAST, MANIFEST, HubFolder, is_refusal, reason
 from ...core.messages import log, say, warn
 from ...core.run.folder import FORMAT, RunFolder
 from ...core.run.health import ENDED, is_alive, progress_text
+from ...core.run.reading import is_intact, read_checkpoint
 from ...core.secrets import redact
-from ..checkpoint_io import is_whole, read_checkpoint
-from .pull import BEST, LAST, open_repository, position, require_same_run
+from .pull import open_repository, position, require_same_run
 
 _POLL_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 60
@@ -177,7 +177,7 @@ class Uploader:
         try:
             for name, path in frozen.items():
                 link_or_copy(self.run.root / name, path)
-                if not is_whole(path):
+                if not is_intact(path):
                     raise OSError(f"{name} is damaged, or still being written")
             at = position(read_checkpoint(frozen[LAST]))
             if not (self._remote and self._remote["position"] and at < self._remote["position"]):

@@ -3,15 +3,10 @@
 import os
 from pathlib import Path
 
-from ...core.errors import UserError
 from ...core.files import atomic_copy, sync_folder
 from ...core.messages import warn
 from ...core.run.folder import RunFolder, shown
-from ..checkpoint_io import is_whole, read_checkpoint
-
-
-def step_of(path: Path) -> int:
-    return read_checkpoint(path)["global_step"]
+from ...core.run.reading import is_intact, newest_intact, step_of
 
 
 def _unused(path: Path) -> Path:
@@ -44,31 +39,13 @@ def prune(run: RunFolder, keep_last: int) -> None:
             path.unlink()
 
 
-def newest_whole(run: RunFolder) -> Path | None:
-    """last.ckpt or, loudly, the newest checkpoint that is not damaged. None when the run has none at all."""
-    present = run.all_checkpoints()
-    if not present or (run.last.exists() and is_whole(run.last)):
-        return run.last if present else None
-    older = next((path for path in reversed(run.older_checkpoints()) if is_whole(path)), None)
-    whole = [path for path in (older, run.best) if path and path.exists() and (path == older or is_whole(path))]
-    if not whole:
-        raise UserError(
-            f"None of the checkpoints in {shown(run.checkpoints)} opens: {', '.join(path.name for path in present)}. "
-            "litrig will not start afresh over them. Restore one from a backup, or give a new --run_dir."
-        )
-    newest = max(whole, key=step_of)
-    problem = "damaged" if run.last.exists() else "missing"
-    warn(f"{shown(run.last)} is {problem}. Falling back to {newest.name}, of step {step_of(newest)}.")
-    return newest
-
-
 def set_damaged_aside(run: RunFolder) -> None:
     if run.last.exists():
         run.last.replace(_unused(run.checkpoints / "last.ckpt.damaged"))
 
 
 def repair_last(run: RunFolder) -> None:
-    newest = newest_whole(run)
+    newest = newest_intact(run)
     if newest not in (None, run.last):
         set_damaged_aside(run)
         atomic_copy(newest, run.last)
@@ -76,7 +53,7 @@ def repair_last(run: RunFolder) -> None:
 
 def abandon_after(run: RunFolder, step: int) -> None:
     """When a run goes back to ``step``, move its later checkpoints where no fallback will find them."""
-    later = [path for path in run.all_checkpoints() if not is_whole(path) or step_of(path) > step]
+    later = [path for path in run.all_checkpoints() if not is_intact(path) or step_of(path) > step]
     if later:
         folder = _unused(run.checkpoints / "abandoned")
         folder.mkdir()

@@ -11,9 +11,9 @@ from lightning import LightningModule, Trainer
 
 from ...core.errors import UserError, require
 from ...core.run.checkpoint import own_settings
+from ...core.run.reading import load_safely
 from ...core.secrets import without_secrets
 from ...core.steps import run_seed
-from ..checkpoint_io import load_safely
 from ..ema import EMA
 
 Settings = dict[str, Any]

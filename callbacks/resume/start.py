@@ -11,19 +11,13 @@ from ...core.errors import require
 from ...core.files import PARTIAL, link_or_copy, remove_partials
 from ...core.lightning_internals import force_validation, keep_loop_open, rewrite_counters
 from ...core.messages import say, warn
+from ...core.run.checkpoint import RunState, run_state
 from ...core.run.folder import RunFolder, shown
-from ..checkpoint_io import is_whole, read_checkpoint
+from ...core.run.reading import is_intact, read_checkpoint
 from . import settings
 from .checkpoint_files import repair_last
 from .ranks import largest_over_ranks, on_rank_zero
 from .unsaved_state import unsaved_state
-
-STATE_KEY = "litrig.Checkpointing"
-
-
-def run_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """What :class:`~.checkpointing.Checkpointing` saved; empty for a checkpoint made without it."""
-    return checkpoint.get("callbacks", {}).get(STATE_KEY, {})
 
 
 def staged_start(run: RunFolder) -> Path:
@@ -41,7 +35,7 @@ class Resume:
     def __init__(self, run: RunFolder, allow_changes: bool, start_from: Path | None) -> None:
         self.run, self.allow_changes, self.start_from = run, allow_changes, start_from
         self.settings: settings.Settings = {}
-        self.saved: dict[str, Any] = {}
+        self.saved: RunState = {}
         #: Every deliberate change that the run has been through.
         self.changes: list[dict[str, Any]] = []
         #: The step of the folder's last.ckpt, and of the checkpoint that this fit loaded.
@@ -77,7 +71,7 @@ class Resume:
                 source = self.start_from
                 kept = ", ".join(path.name for path in self.run.all_checkpoints()) or "no checkpoint"
                 require(source.is_file(), f"--ckpt_path {source} does not exist. The run has {kept}.")
-                require(is_whole(source), f"--ckpt_path {source} is damaged. Use another of the run's checkpoints.")
+                require(is_intact(source), f"--ckpt_path {source} is damaged. Use another of the run's checkpoints.")
         if trainer.ckpt_path:
             checkpoint = last if last and source == self.run.last else read_checkpoint(source)
             require(

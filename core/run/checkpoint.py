@@ -1,13 +1,110 @@
-"""What a checkpoint says about itself, beside Lightning's own keys."""
+"""The keys that litrig adds to a Lightning checkpoint. docs/formats.md describes them for other programs."""
 
-import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from .folder import FORMAT
 
-#: What ``torch.load`` raises for a file that is damaged, or is none of its own.
-UNREADABLE = (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError)
+#: Lightning's checkpoint: its own keys, those below, and whatever a user's hooks add.
+Checkpoint = dict[str, Any]
+#: The key of the averaged parameters, beside Lightning's ``state_dict``.
+AVERAGED = "ema_state_dict"
+#: The key of :class:`RunState` among the checkpoint's ``callbacks``.
+RUN_STATE = "litrig.Checkpointing"
+
+#: Where in the training loop a checkpoint was saved.
+#: step: between two steps of an epoch that has begun.
+#: validation: after a step whose validation has yet to run.
+#: epoch: after an epoch's end and before the next one's start.
+LoopPhase = Literal["step", "validation", "epoch"]
+
+
+class SplitSizes(TypedDict):
+    """The size of a whole corpus and of its training split, which show when the same data was split anew."""
+
+    corpus: Any
+    train: int
+
+
+class Origin(TypedDict):
+    """The model that ``init_from`` named."""
+
+    name: str
+    is_hub_model: bool
+
+
+class ModelInfo(TypedDict, total=False):
+    """``checkpoint["litrig"]``: what is needed to rebuild the model and to use it."""
+
+    format: int
+    model_class: str
+    config: dict[str, Any]
+    schedule_length: int | None
+    started_from: Origin | None
+    #: The text of a tokenizer.json.
+    tokenizer: str | None
+    division: SplitSizes | None
+    #: The end of a forecaster's training data, in Unix milliseconds.
+    trained_until: int | None
+    # Only an export has the rest.
+    step: int
+    settings: dict[str, Any]
+    bf16: bool
+    metrics: dict[str, Any]
+    files: dict[str, str]
+
+
+class BestScore(TypedDict):
+    """The score of best.ckpt. ``metric`` is the metric's name and its mode, min or max."""
+
+    metric: list[str]
+    value: float
+    step: int
+
+
+#: A change of settings, or a rollback to the checkpoint named ``from``, that the user asked for.
+Change = TypedDict("Change", {"step": int, "time": float, "from": str | None, "settings": dict[str, list[Any]]})
+
+
+class RunState(TypedDict, total=False):
+    """``checkpoint["callbacks"][RUN_STATE]``: what is needed to resume the run."""
+
+    run_id: str
+    place: LoopPhase
+    epoch: int
+    stopped_early: bool
+    #: The Trainer's max_steps and max_epochs.
+    limits: list[int | None]
+    best: BestScore | None
+    metrics: dict[str, float]
+    #: What must stay the same for the run to go on.
+    settings: dict[str, Any]
+    #: What may change, at the price of other rounding.
+    environment: dict[str, Any]
+    changes: list[Change]
+
+
+def model_info(checkpoint: Mapping[str, Any]) -> ModelInfo:
+    """Returns what litrig recorded about the model, which is nothing for a checkpoint that it had no part in."""
+    return checkpoint.get("litrig", {})
+
+
+def run_state(checkpoint: Mapping[str, Any]) -> RunState:
+    """Returns what the Checkpointing callback saved, which is nothing for a checkpoint made without it."""
+    return checkpoint.get("callbacks", {}).get(RUN_STATE, {})
+
+
+def stamp(checkpoint: Checkpoint, module: object) -> ModelInfo:
+    """Records the format and the module's class, and returns the record for the caller to add to."""
+    info: ModelInfo = checkpoint.setdefault("litrig", {})
+    info["format"] = FORMAT
+    info["model_class"] = class_path(type(module))
+    return info
+
+
+def use_averaged(checkpoint: Checkpoint) -> None:
+    """Puts the averaged weights, if the run kept any, in place of the raw ones. Only a resume wants the raw ones."""
+    checkpoint["state_dict"].update(checkpoint.get(AVERAGED, {}))
 
 
 def class_path(kind: type) -> str:
@@ -22,10 +119,6 @@ def is_our_model(path: str) -> bool:
     return path.startswith("litrig.lit_models.")
 
 
-def stamp(checkpoint: dict[str, Any], module: object) -> None:
-    checkpoint.setdefault("litrig", {}).update(format=FORMAT, model_class=class_path(type(module)))
-
-
 def own_settings(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that LightningCLI adds, which are no arguments of the class."""
+    """Drops the hyperparameters that LightningCLI adds, which are no arguments of the class."""
     return {name: value for name, value in hyperparameters.items() if not name.startswith("_")}

@@ -57,8 +57,8 @@ class GraphStore:
         self._types = {"graphs": GRAPH, "roots": np.dtype(self.meta["dtype"]), "tails": tail_type(self.meta["dtype"])}
         for name, count in self.meta["records"].items():
             path = folder / f"{name}.bin"
-            is_whole = path.exists() and path.stat().st_size == count * self._types[name].itemsize
-            require(is_whole, f"{path} is missing or truncated. Copy or prepare the folder again.")
+            is_intact = path.exists() and path.stat().st_size == count * self._types[name].itemsize
+            require(is_intact, f"{path} is missing or truncated. Copy or prepare the folder again.")
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling a memory map for a spawned worker would copy the whole file.

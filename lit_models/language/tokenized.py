@@ -21,10 +21,10 @@ class TokenizedModule(BaseModule):
         if isinstance(tokenizer, Tokenizer):
             self._adopt(tokenizer)
         if stage == "fit":
-            self._trained_on = from_datamodule(self.trainer, "division")
+            self._trained_on = from_datamodule(self.trainer, "split_sizes")
 
     def overlap_with_training(self, split: str) -> str | None:
-        before, now = self._trained_on, from_datamodule(self.trainer, "division")
+        before, now = self._trained_on, from_datamodule(self.trainer, "split_sizes")
         if not (before and now) or before["corpus"] != now["corpus"] or before["train"] <= now["train"]:
             return None
         return (

@@ -138,7 +138,7 @@ def test_a_loss_that_is_not_finite_replaces_nothing(hook, log_every):
     def poison(trainer):
         trainer.lightning_module.net[0].weight.data[0, 0] = torch.nan
 
-    with pytest.raises(RunError, match=r"finite.*--allow_changes and a lower --model\.lr"):
+    with pytest.raises(RunError, match=r"finite.*add allow_changes=True and a lower lr"):
         fit_theirs("run", At(hook, 6, action=poison), log_every_n_steps=log_every, **EVERY_2)
     assert last_checkpoint("run")["global_step"] == (6 if hook == "on_train_batch_start" else 4)
     assert all(weight.isfinite().all() for weight in last_checkpoint("run")["state_dict"].values())

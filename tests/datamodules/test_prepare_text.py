@@ -130,7 +130,7 @@ def test_any_text_survives_and_its_bytes_are_counted(text):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
 def test_another_encoding_is_named_and_then_read(encoding):
     Path("a.txt").write_bytes(("cafe\r\n" if encoding == "utf-16-le" else "café\r\n").encode(encoding) * 1)
-    with pytest.raises(UserError, match=r"a\.txt is not utf-8 text.*--encoding"):
+    with pytest.raises(UserError, match=r"a\.txt is not utf-8 text.* encoding"):
         prepare_text("a.txt", "out", "char")
     prepare_text("a.txt", "out", "char", encoding=encoding)
     assert decoded("out") in ("café\n", "cafe\n")
@@ -144,7 +144,7 @@ def test_another_encoding_is_named_and_then_read(encoding):
         ("a.txt", b"", "a.txt is empty"),
         ("a.txt", b"x", "too few"),
         ("a.jsonl", b'{"text": "fine"}\n{"text": ', "Line 2 of .*a.jsonl is not JSON"),
-        ("a.jsonl", b'{"body": "x"}\n', "no field 'text', only 'body'.*--text_field"),
+        ("a.jsonl", b'{"body": "x"}\n', "no field 'text', only 'body'.*with text_field"),
         ("a.jsonl", b'{"text": 3}\n', "is not text"),
         ("a.jsonl.gz", gzip.compress(json_lines().encode())[:-20], "Cannot read .*a.jsonl.gz"),
         ("a.parquet", b"PAR1 and no more", "Cannot read .*a.parquet"),

@@ -100,7 +100,7 @@ def test_our_own_folder_knows_its_length_and_format(tmp_path, tokens):
 
 def test_what_is_missing_or_wrong_is_named(tmp_path):
     build_nanogpt(tmp_path)
-    with pytest.raises(UserError, match=r"no tokenizer.*--data\.vocab_size"):
+    with pytest.raises(UserError, match=r"no tokenizer.*at least vocab_size"):
         TokenFiles(tmp_path)
     with pytest.raises(UserError, match=r"train_000001\.npy has the id 250, outside the vocabulary of 200"):
         TokenFiles(tmp_path, context=8, vocab_size=200).setup("fit")

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.resume.checkpoint_files import newest_whole
 from ...core.errors import UserError, require
 from ...core.messages import show
+from ...core.options import spelled_as
 from ...core.run.checkpoint import class_path, is_our_model, own_settings
 from ...core.run.folder import RunFolder, StrPath
+from ...core.run.reading import newest_intact
 from ...datamodules import ChainGraphs, MarketShards, TokenFiles
 from ..weights.trained import open_trained
 from .help_text import summary
@@ -45,6 +46,7 @@ def _lightning_quietened() -> Iterator[None]:
 
 
 @_lightning_quietened()
+@spelled_as("sections")
 def run_verb(verb: str, args: list[str]) -> Any:
     """Run a verb on LightningCLI arguments, among which ``--config`` may name a preset."""
     split = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
@@ -99,7 +101,7 @@ def _with_its_run(args: list[str], configs: list[str], run_dir: str | None) -> l
 
 def _chosen_checkpoint(run_dir: str | None, ckpt_path: str | None) -> StrPath:
     if run_dir and ckpt_path == "last":
-        return newest_whole(RunFolder(run_dir)) or run_dir
+        return newest_intact(RunFolder(run_dir)) or run_dir
     return str(run_dir if run_dir and ckpt_path in (None, "best") else ckpt_path)
 
 

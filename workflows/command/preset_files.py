@@ -1,12 +1,12 @@
 """Config files, and the presets that ship with litrig."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ...core.errors import UserError, first_line
+from ...core.run.config import flattened
 
 _FOLDER = Path(__file__).parents[1] / "presets"
 
@@ -22,15 +22,6 @@ def find_config(name: str) -> Path:
     if name in preset_names():
         return _FOLDER / f"{name}.yaml"
     raise UserError(f"{name} is neither a file nor a preset. The presets are: {', '.join(preset_names())}.")
-
-
-def flattened(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Its values under their names on the command line, such as model.lr."""
-    if isinstance(config, dict):
-        for name, item in config.items():
-            yield from flattened(item, prefix if name == "init_args" else f"{prefix}{name}.")
-    else:
-        yield prefix.rstrip("."), config
 
 
 def read_flat(config: str) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from ...callbacks.checkpoint_io import read_checkpoint
 from ...core.errors import require
 from ...core.run.folder import RunFolder
+from ...core.run.reading import read_checkpoint
 from ...datamodules import ChainGraphs, MarketShards, TokenFiles
 from ...lit_models import MusicTransformer
 from ..training.init_from import require_same_model, take_shape

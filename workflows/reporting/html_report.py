@@ -13,10 +13,10 @@ import yaml
 from ...core.errors import require
 from ...core.files import read_json, write_text
 from ...core.messages import counted, warn
+from ...core.run.config import flattened
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.health import verdict
 from ...core.run.history import read_rows
-from ..command.preset_files import flattened
 from .svg_chart import COLORS, Curve, chart
 
 _NOT_CURVES = ("step", "time", "epoch")

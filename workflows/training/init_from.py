@@ -79,7 +79,7 @@ class InitFrom(Callback):
         )
         check_shapes(source.checkpoint["state_dict"], pl_module, source.name, " --shape_from_init true takes them.")
         saved = source.checkpoint.get("hyper_parameters", {})
-        for name in getattr(pl_module, "shapeless_settings", ()):
+        for name in getattr(pl_module, "architecture_settings", ()):
             require(
                 saved.get(name, pl_module.hparams[name]) == pl_module.hparams[name],
                 f"{source.name} was trained with --model.{name} {saved.get(name)}, not {pl_module.hparams[name]}. "

@@ -100,8 +100,8 @@ def read_export(folder: Path) -> dict[str, Any]:
     ours = config["litrig"]
     check_format(ours["format"], shown(folder))
     for name, sha256 in ours["files"].items():
-        is_whole = (folder / name).exists() and _sha256(folder / name) == sha256
-        require(is_whole, f"{shown(folder / name)} is missing or damaged. Copy or export it again.")
+        is_intact = (folder / name).exists() and _sha256(folder / name) == sha256
+        require(is_intact, f"{shown(folder / name)} is missing or damaged. Copy or export it again.")
     state = load_file(folder / WEIGHTS)
     if config.get("model_type") == "gpt2":
         has_biases = ours["settings"]["bias"] is not False

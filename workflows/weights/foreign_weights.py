@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...callbacks.checkpoint_io import is_whole, load_safely
 from ...core.errors import UserError, require
 from ...core.pretrained import load_pretrained
-from ...core.run.checkpoint import UNREADABLE
+from ...core.run.reading import UNREADABLE, is_intact, load_safely
 from ...core.tokenizer import Tokenizer
 from . import gpt2_layout
 from .trained import Trained, open_trained
@@ -76,7 +75,7 @@ def _from_file(path: Path) -> Trained | None:
     require(isinstance(content, dict), f"{path} holds no weights by name. {_OTHER_NETWORK}")
     if "pytorch-lightning_version" in content:
         return None
-    require(not zipfile.is_zipfile(path) or is_whole(path), f"{path} is damaged.")
+    require(not zipfile.is_zipfile(path) or is_intact(path), f"{path} is damaged.")
     is_nanogpt = isinstance(content.get("model"), dict) and "n_head" in content.get("model_args", {})
     weights = {_WRAPPERS.sub("", str(name)): w for name, w in (content["model"] if is_nanogpt else content).items()}
     is_gpt2 = all(f"transformer.{name}" in weights for name in _NEEDED)

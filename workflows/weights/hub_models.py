@@ -5,10 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.backup.pull import BEST, LAST
 from ...core.errors import require
 from ...core.files import write_text
-from ...core.hub import HubFolder, explained, is_repo_id, split_address
+from ...core.hub import BEST, LAST, HubFolder, explained, is_repo_id, split_address
 from ...core.messages import say
 from ...core.run.checkpoint import class_name
 from .export_folder import CONFIG, TOKENIZER, WEIGHTS

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from ...callbacks.resume.start import run_state
 from ...core.files import read_json, write_json
+from ...core.run.checkpoint import run_state
 from ...core.run.folder import RunFolder
 
 #: A DataModule's arguments that change no metric, but for the path, which the card names.

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from lightning import LightningModule
 
-from ...callbacks.checkpoint_io import is_whole, read_checkpoint
-from ...callbacks.resume.checkpoint_files import newest_whole
 from ...core.errors import UserError, require
 from ...core.messages import say, warn
-from ...core.run.checkpoint import is_our_model, own_settings
+from ...core.run.checkpoint import AVERAGED, is_our_model, own_settings, use_averaged
 from ...core.run.folder import RunFolder, StrPath, shown
+from ...core.run.reading import is_intact, newest_intact, read_checkpoint
 from ...core.tokenizer import Tokenizer
-from ...core.weights import AVERAGED, use_averaged
 from ...lit_models import CausalLM, Conformer, GraphMERT
 from .export_folder import is_export, read_export
 from .hub_models import download
@@ -34,13 +32,13 @@ def find_checkpoint(run: StrPath) -> Path:
     folder = RunFolder(run)
     require(folder.root.exists(), f"{run} does not exist. Give a run folder or a checkpoint file.")
     if folder.root.is_file():
-        require(is_whole(folder.root), f"{run} is damaged, or is no checkpoint.")
+        require(is_intact(folder.root), f"{run} is damaged, or is no checkpoint.")
         return folder.root
     if folder.best.exists():
-        if is_whole(folder.best):
+        if is_intact(folder.best):
             return folder.best
         warn(f"{shown(folder.best)} is damaged.")
-    newest = newest_whole(folder)
+    newest = newest_intact(folder)
     if newest is None:
         raise UserError(f"{run} has no checkpoint yet. {_what_was_meant(folder)}")
     return newest

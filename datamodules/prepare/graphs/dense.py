@@ -7,7 +7,7 @@ from fsspec.core import url_to_fs
 
 from ....core.chain_graph import LEAVES, ROOTS
 from ....core.errors import UserError, first_line, require
-from ....core.run.checkpoint import UNREADABLE
+from ....core.run.reading import UNREADABLE
 from ....core.tokenizer import Tokenizer
 from .chunks import Chunk
 from .python_facts import RELATIONS

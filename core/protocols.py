@@ -1,0 +1,115 @@
+"""What the packages ask of each other's objects, which they do not import.
+
+Each protocol is optional, and is met by having its members: nothing has to inherit from it. A user's own module,
+DataModule or loader can therefore offer any of them.
+"""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    from .run.checkpoint import SplitSizes
+    from .tokenizer import Tokenizer
+
+# Asked of a DataModule.
+
+
+@runtime_checkable
+class DecidesModelSettings(Protocol):
+    @property
+    def model_settings(self) -> Mapping[str, Any]:
+        """The model's arguments that the data decides, such as the size of the vocabulary."""
+
+
+@runtime_checkable
+class HasTokenizer(Protocol):
+    @property
+    def tokenizer(self) -> "Tokenizer | None":
+        """The tokenizer of the data or of a model. Someone else's may be of any class."""
+
+
+@runtime_checkable
+class HasSplitSizes(Protocol):
+    @property
+    def split_sizes(self) -> "SplitSizes | None":
+        """Lets a model notice that its own training data was split anew."""
+
+
+@runtime_checkable
+class SplitsByTime(Protocol):
+    @property
+    def spans(self) -> Mapping[str, tuple[int, int]]:
+        """Where each of train, val and test starts and ends, in Unix milliseconds."""
+
+
+@runtime_checkable
+class StreamsShards(Protocol):
+    @property
+    def current_shard(self) -> str | None:
+        """Names the shards that the step in progress draws from."""
+
+
+@runtime_checkable
+class CountsBatches(Protocol):
+    def count_batch(self, batch: Any) -> tuple[int, int]:
+        """Returns the samples and the tokens in a batch, for telemetry's rates."""
+
+
+# Asked of a training loader.
+
+
+@runtime_checkable
+class ResumesItself(Protocol):
+    def resume_settings(self) -> dict[str, Any]:
+        """Returns what decides the batches. Such a loader takes its position from the Trainer."""
+
+
+# Asked of a LightningModule, or of its class.
+
+
+@runtime_checkable
+class HasFreeSettings(Protocol):
+    #: The hyperparameters that may differ between the start of a run and its resume.
+    free_settings: Sequence[str]
+
+
+@runtime_checkable
+class HasTunableSettings(Protocol):
+    #: The hyperparameters that may differ with ``allow_changes``. They include all of the optimizer's.
+    tunable_settings: Sequence[str]
+
+
+@runtime_checkable
+class HasArchitectureSettings(Protocol):
+    #: The hyperparameters that change what the weights mean without changing their shapes.
+    architecture_settings: Sequence[str]
+
+
+@runtime_checkable
+class NamesRawData(Protocol):
+    #: Which of its DataModule's raw formats the model learns from, such as text or midi.
+    raw_data: str
+
+
+@runtime_checkable
+class CompletesArguments(Protocol):
+    @classmethod
+    def complete_arguments(
+        cls, model: MutableMapping[str, Any], data: MutableMapping[str, Any], saved: Mapping[str, Any]
+    ) -> None:
+        """Fills in a command's ``model`` and ``data`` arguments before any raw file is prepared.
+
+        ``saved`` has the hyperparameters of the run's own checkpoint, and is empty for a run that has not begun.
+        """
+
+
+@runtime_checkable
+class DescribesMetrics(Protocol):
+    def describe_metrics(self, results: Mapping[str, float]) -> str:
+        """Returns the results of validate or test as a table for people to read."""
+
+
+@runtime_checkable
+class DetectsOverlap(Protocol):
+    #: Whether the split that was measured last holds some of the data that the model was trained on.
+    has_seen_split: bool

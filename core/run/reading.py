@@ -1,0 +1,78 @@
+"""Reads checkpoints without running code from them, and tells an intact one from a damaged one."""
+
+import pickle
+import sys
+import zipfile
+from pathlib import Path, PosixPath, WindowsPath
+from typing import IO, Any
+
+from ..errors import UserError, require
+from ..messages import warn
+from .checkpoint import Checkpoint, model_info
+from .folder import FORMAT, RunFolder, check_format, shown
+
+#: What ``torch.load`` raises for a file that is damaged, or that torch did not write.
+UNREADABLE = (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError)
+
+
+def load_safely(source: Path | IO[bytes], mmap: bool = False) -> Any:
+    """Is ``torch.load`` with ``weights_only``, onto the CPU."""
+    import torch
+
+    # Paths are common among other people's hyperparameters, and making one runs nothing.
+    with torch.serialization.safe_globals([PosixPath, WindowsPath]):
+        return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+
+
+def read_checkpoint(path: Path, lazily: bool = True) -> Checkpoint:
+    """Opens a checkpoint. Read ``lazily``, its tensors stay on disk until they are used."""
+    require(path.is_file(), f"There is no checkpoint at {shown(path)}.")
+    try:
+        # Windows will not replace a file that is mapped.
+        checkpoint = load_safely(path, mmap=lazily and sys.platform != "win32")
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{shown(path)} holds more than tensors and plain values, and litrig runs no code from a file. "
+            "Keep only plain values in hyperparameters and callback state."
+        ) from error
+    except UNREADABLE as error:
+        raise UserError(f"{shown(path)} is damaged, or is no checkpoint. Use another of the run's.") from error
+    require(isinstance(checkpoint, dict) and "state_dict" in checkpoint, f"{shown(path)} is no Lightning checkpoint.")
+    check_format(model_info(checkpoint).get("format", FORMAT), shown(path))
+    return checkpoint
+
+
+def step_of(path: Path) -> int:
+    return read_checkpoint(path)["global_step"]
+
+
+def is_intact(path: Path) -> bool:
+    """Verifies every record's checksum. torch.load verifies none, and would load a flipped bit as a weight."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (PermissionError, MemoryError):
+        raise
+    except Exception:  # damage shows as whatever the parser trips over
+        return False
+
+
+def newest_intact(run: RunFolder) -> Path | None:
+    """Returns last.ckpt or, with a warning, the newest checkpoint that is not damaged. None if the run has none."""
+    present = run.all_checkpoints()
+    if not present:
+        return None
+    if run.last.exists() and is_intact(run.last):
+        return run.last
+    candidates = [run.best] if run.best.exists() and is_intact(run.best) else []
+    if older := next(filter(is_intact, reversed(run.older_checkpoints())), None):
+        candidates.insert(0, older)
+    require(
+        candidates,
+        f"None of the checkpoints in {shown(run.checkpoints)} opens: {', '.join(path.name for path in present)}. "
+        "litrig will not start afresh over them. Restore one from a backup, or give a new --run_dir.",
+    )
+    newest = max(candidates, key=step_of)
+    problem = "damaged" if run.last.exists() else "missing"
+    warn(f"{shown(run.last)} is {problem}. Falling back to {newest.name}, of step {step_of(newest)}.")
+    return newest
