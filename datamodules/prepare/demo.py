@@ -1,7 +1,11 @@
 """Data for the demos, which need no network."""
 
+import contextlib
 import sys
 import sysconfig
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...core.errors import require
 from ...core.files import atomic_file, write_text
+from ...core.run.folder import StrPath
+from .sources import as_names
 
 DEMO_TEXT, DEMO_BARS, DEMO_MIDI = "demo:text", "demo:bars", "demo:midi"
 DEMO_CODE, DEMO_STDLIB = "demo:code", "demo:stdlib"
@@ -113,3 +120,39 @@ def standard_library_files(_: Path) -> list[Path]:
 def demo_code_files(folder: Path) -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
     return [file for file in standard_library_files(folder) if file.relative_to(root).parts[0] in _DEMO_PACKAGES]
+
+
+@dataclass(frozen=True)
+class Demo:
+    """A data set that ``--data.path demo:NAME`` names."""
+
+    #: The raw format of its files.
+    raw_format: str
+    #: Writes the files under a folder, unless they exist elsewhere, and returns their paths.
+    write: Callable[[Path], list[Path]]
+
+
+DEMOS = {
+    DEMO_TEXT: Demo("text", demo_text_files),
+    DEMO_BARS: Demo("market", demo_bar_files),
+    DEMO_CODE: Demo("graphs", demo_code_files),
+    DEMO_STDLIB: Demo("graphs", standard_library_files),
+    DEMO_MIDI: Demo("midi", demo_midi_files),
+}
+
+
+def write_demo(kind: str, name: str, folder: Path) -> list[str]:
+    """Writes a demo's files under the folder and returns their paths. ``kind`` is the raw format that is needed."""
+    demo = DEMOS[name]
+    require(demo.raw_format == kind, f"{name} is {demo.raw_format} data, and {kind} data is needed here.")
+    return [str(path) for path in demo.write(folder)]
+
+
+@contextlib.contextmanager
+def demos_written_out(kind: str, inputs: StrPath | Sequence[StrPath]) -> Iterator[list[str]]:
+    """Yields the inputs, with temporary files in place of a name such as demo:bars."""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = []
+        for name in as_names(inputs):
+            files += write_demo(kind, name, Path(scratch)) if name in DEMOS else [name]
+        yield files

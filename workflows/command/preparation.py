@@ -1,12 +1,10 @@
 """The prepare verb, and the preparing of raw files that ``--data.path`` names."""
 
-import contextlib
 import glob
 import json
 import os
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,11 +18,12 @@ from ...core.run.folder import StrPath, shown
 from ...core.tokenizer import Tokenizer
 from ...datamodules.graphs.store import holds_graphs
 from ...datamodules.market.shard_catalog import shard_files
-from ...datamodules.prepare import demo, tables
+from ...datamodules.prepare import tables
+from ...datamodules.prepare.demo import DEMOS, demos_written_out, write_demo
 from ...datamodules.prepare.graphs import dataset as graphs
 from ...datamodules.prepare.market.shards import describe_market, prepare_market
 from ...datamodules.prepare.midi import pieces as midi
-from ...datamodules.prepare.sources import as_names, is_url, list_files
+from ...datamodules.prepare.sources import is_url, list_files
 from ...datamodules.prepare.text import documents
 from ...datamodules.prepare.text.corpus import prepare_text
 from ...datamodules.tokens.layouts import holds_tokens
@@ -115,14 +114,6 @@ _KINDS = {
     ),
 }
 _HOLDINGS = {f"litrig-{kind.makes}": kind.makes for kind in _KINDS.values()}
-#: Each demo's kind, and what writes its files under a folder and returns them.
-_DEMOS: dict[str, tuple[str, Callable[[Path], list[Path]]]] = {
-    demo.DEMO_TEXT: ("text", demo.demo_text_files),
-    demo.DEMO_BARS: ("market", demo.demo_bar_files),
-    demo.DEMO_CODE: ("graphs", demo.demo_code_files),
-    demo.DEMO_STDLIB: ("graphs", demo.standard_library_files),
-    demo.DEMO_MIDI: ("midi", demo.demo_midi_files),
-}
 
 
 def prepare(kind: str, inputs: StrPath | Sequence[StrPath], out: StrPath, **options: Any) -> dict[str, Any]:
@@ -139,29 +130,13 @@ def prepare(kind: str, inputs: StrPath | Sequence[StrPath], out: StrPath, **opti
     return meta
 
 
-@contextlib.contextmanager
-def demos_written_out(kind: str, inputs: StrPath | Sequence[StrPath]) -> Iterator[list[str]]:
-    """The inputs, with temporary files in place of a name such as demo:bars."""
-    with tempfile.TemporaryDirectory() as scratch:
-        yield [name for one in as_names(inputs) for name in _written_out(kind, one, Path(scratch)) or [one]]
-
-
-def _written_out(kind: str, source: str, folder: Path) -> list[str]:
-    """A demo's files, which are written under the folder; none for a source that is no demo."""
-    if source not in _DEMOS:
-        return []
-    own_kind, write = _DEMOS[source]
-    require(own_kind == kind, f"{source} is {own_kind} data, and {kind} data is needed here.")
-    return list(map(str, write(folder)))
-
-
 def portable_path(path: str) -> str:
     """A ``--data.path`` that means the same from any working folder."""
-    return path if is_url(path) or path in _DEMOS else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+    return path if is_url(path) or path in DEMOS else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
 
 
 def is_prepared(kind: str, source: str) -> bool:
-    if source in _DEMOS or (glob.has_magic(source) and not Path(source).exists()):
+    if source in DEMOS or (glob.has_magic(source) and not Path(source).exists()):
         return False
     meta = read_json(Path(source, "meta.json")) if Path(source).is_dir() else {}
     holds = _HOLDINGS.get(str(meta.get("kind"))) if isinstance(meta, dict) else None
@@ -191,7 +166,7 @@ def prepare_once(
     if relations:
         options["relations"] = relations
     settings = {name: value.definition if isinstance(value, Tokenizer) else value for name, value in options.items()}
-    files = [source] if is_url(source) or source in _DEMOS else _KINDS[kind].files(source, options)
+    files = [source] if is_url(source) or source in DEMOS else _KINDS[kind].files(source, options)
     if kind == "graphs" and files[0].lower().endswith(".pt"):
         options["vocab_size"] = None  # a preset's, for the tokenizer that it would otherwise train
     if options.get("triples") and not is_url(options["triples"]):
@@ -200,7 +175,7 @@ def prepare_once(
     store.mkdir(parents=True, exist_ok=True)
     with FileLock(store / ".lock"):
         remove_partials(store)
-        files = _written_out(kind, source, store) or files
+        files = write_demo(kind, source, store) if source in DEMOS else files
         content: Any = source if is_url(source) else content_digest([Path(name) for name in files])
         if _KINDS[kind].names_count:
             content = content, [Path(name).name for name in files]
@@ -225,4 +200,4 @@ def trained_on(kind: str, data: Mapping[str, Any], store: Path, checkpoint: Mapp
 
 
 def is_gone(source: str) -> bool:
-    return not (is_url(source) or source in _DEMOS or glob.has_magic(source) or Path(source).exists())
+    return not (is_url(source) or source in DEMOS or glob.has_magic(source) or Path(source).exists())
