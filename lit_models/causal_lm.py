@@ -37,6 +37,8 @@ class CausalLM(TokenizedModule):
         period: Tokens in a beat, where the data fixes that. Windows begin on a beat, in generation too.
     """
 
+    raw_data = "text"
+
     def __init__(
         self, vocab_size: int | None = None, context: int | None = None, period: int | None = None, **kwargs: Any
     ) -> None:

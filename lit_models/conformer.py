@@ -39,6 +39,7 @@ class Conformer(BaseModule):
         max_move: The threshold with which the features were masked, which forecasts reuse.
     """
 
+    raw_data = "market"
     architecture_settings = ("heads", "horizons", "scale_targets")
     tunable_settings = (*BaseModule.tunable_settings, "direction_weight", "huber_delta")
     net: ConformerNet

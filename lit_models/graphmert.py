@@ -1,6 +1,6 @@
 """GraphMERT."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -44,6 +44,7 @@ class GraphMERT(TokenizedModule):
         pretrained_shape: Filled in from the pretrained model, so that a checkpoint reloads without it.
     """
 
+    raw_data = "graphs"
     architecture_settings = ("heads", "relations", "decay_rate")
     tunable_settings = (*TokenizedModule.tunable_settings, "mlm_weight", "hgat_dropout")
     net: GraphMERTNet
@@ -112,6 +113,22 @@ class GraphMERT(TokenizedModule):
         self._weights = dict.fromkeys(("mlm_loss", "boundary_loss"), mlm_weight)
         self._weights |= dict.fromkeys(("relation_loss", "tail_loss"), 1 - mlm_weight)
         self.split_metrics = GraphMetrics(len(relations), self._weights)
+
+    @classmethod
+    def complete_arguments(
+        cls, model: MutableMapping[str, Any], data: MutableMapping[str, Any], saved: Mapping[str, Any]
+    ) -> None:
+        """Gives the data the pretrained model's tokenizer, and spares a run that has begun from downloading it."""
+        pretrained = model.get("pretrained")
+        if not pretrained:
+            return
+        if "tokenizer" in data:
+            data["tokenizer"] = data["tokenizer"] or pretrained
+        if saved.get("pretrained") == pretrained:
+            model["pretrained_shape"] = saved["pretrained_shape"]
+        elif not saved:
+            # A shape copied from another run's config would keep the pretrained weights from being loaded.
+            model["pretrained_shape"] = None
 
     def output_heads(self) -> list[nn.Module]:
         heads = self.net.relation_head, self.net.tail_head and self.net.tail_head.choice

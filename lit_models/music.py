@@ -26,6 +26,7 @@ class MusicTransformer(CausalLM):
         dropout: Dropout on embeddings and block outputs.
     """
 
+    raw_data = "midi"
     architecture_settings = ("heads", "positions")
     net: MusicNet
 
