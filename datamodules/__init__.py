@@ -1,4 +1,4 @@
-"""DataModules, and the loaders that make any map-style dataset resumable.
+"""DataModules, the loaders that make any map-style dataset resumable, and the base class for your own raw files.
 
 Each is imported on first use, so that ``prepare`` does not wait for torch.
 """
@@ -11,9 +11,17 @@ if TYPE_CHECKING:
     from .chain_graphs import ChainGraphs
     from .loader import EvalLoader, TrainLoader
     from .market_shards import MarketShards
+    from .prepare.file_format import FileFormat
     from .token_files import TokenFiles
 
-__all__ = ["ChainGraphs", "EvalLoader", "MarketShards", "TokenFiles", "TrainLoader"]
+__all__ = ["ChainGraphs", "EvalLoader", "FileFormat", "MarketShards", "TokenFiles", "TrainLoader"]
 
-_HOMES = {"ChainGraphs": "chain_graphs", "MarketShards": "market_shards", "TokenFiles": "token_files"}
-__getattr__ = lazy_exports(__name__, _HOMES | {"EvalLoader": "loader", "TrainLoader": "loader"})
+_HOMES = {
+    "ChainGraphs": "chain_graphs",
+    "EvalLoader": "loader",
+    "FileFormat": "prepare.file_format",
+    "MarketShards": "market_shards",
+    "TokenFiles": "token_files",
+    "TrainLoader": "loader",
+}
+__getattr__ = lazy_exports(__name__, _HOMES)

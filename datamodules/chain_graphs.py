@@ -1,5 +1,6 @@
 """GraphMERT's DataModule."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,8 @@ from lightning import LightningDataModule
 
 from ..core.errors import require, require_positive
 from ..core.files import content_digest
+from ..core.raw_data import RawFormat
+from ..core.run.checkpoint import SplitSizes
 from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
 from .graphs.baselines import Baselines
@@ -17,11 +20,22 @@ from .graphs.masks import Masker, join, shuffled
 from .graphs.store import GraphStore
 from .loader import EvalLoader, TrainLoader
 from .loading.order import Draw
+from .prepare import formats
 from .tokens.layouts import no_split
 
 
 class MaskedGraphs:
-    """One split. A graph's masks follow from its seed, which outside training is the same at every pass."""
+    """Masks the graphs of one split, and collates them into batches.
+
+    A graph's masks follow from its seed, which outside training is the same at every pass.
+
+    Args:
+        store: The prepared folder.
+        split: train, val or test.
+        masker: Chooses the tokens and triples to hide.
+        baselines: If given, a batch also says how well guessing by frequency does.
+        sources: The names of the source files. If given, a batch also says where each graph is from.
+    """
 
     def __init__(
         self,
@@ -31,7 +45,11 @@ class MaskedGraphs:
         baselines: Baselines | None = None,
         sources: list[str] | None = None,
     ) -> None:
-        self.store, self.masker, self.baselines, self.sources = store, masker, baselines, sources
+        self.store = store
+        self.masker = masker
+        self.baselines = baselines
+        self.sources = sources
+        #: The split's graphs, by their numbers in the store.
         self.numbers = store.numbers(split)
         require(len(self), no_split(store.folder, split))
 
@@ -40,31 +58,37 @@ class MaskedGraphs:
 
     @cached_property
     def fingerprint(self) -> str:
+        """Identifies the data and its masking. A run resumes only while this stays the same."""
         digest = content_digest([self.store.folder / f"{name}.bin" for name in ("roots", "tails")])
         rates = self.masker.token_rate, self.masker.relation_rate, self.masker.tail_rate
         return f"{len(self)} graphs, content {digest}, masked at {rates}"
 
     def make_batch(self, draw: Draw) -> dict[str, Any]:
-        graphs, numbers = [], self.numbers[draw.indices]
+        numbers = self.numbers[draw.indices]
+        graphs = []
         for number, seed in zip(numbers, draw.seeds, strict=True):
             random = np.random.default_rng(seed)
             graph = shuffled(self.store[number], random)
             hidden = self.masker.choose(graph, random)
-            graphs.append(self.masker.lay_out(graph, hidden, len(self.store.meta["relations"])))
+            arrays = self.masker.lay_out(graph, hidden, len(self.store.meta["relations"]))
             if self.baselines:
-                graphs[-1] |= self.baselines.ranks(graph, hidden)
+                arrays |= self.baselines.ranks(graph, hidden)
+            graphs.append(arrays)
         batch: dict[str, Any] = {name: torch.from_numpy(values) for name, values in join(graphs).items()}
         if self.baselines:
             batch |= {f"frequent_{name}": torch.tensor(self.baselines.counts[name]) for name in ("token", "relation")}
         if self.sources:
             records = self.store.arrays["graphs"][numbers]
-            batch |= {"index": torch.from_numpy(numbers), "line": records["line"].tolist()}
+            batch["index"] = torch.from_numpy(numbers)
+            batch["line"] = records["line"].tolist()
             batch["source"] = [self.sources[source] for source in records["source"]]
         return batch
 
 
 class ChainGraphs(LightningDataModule):
-    """Text with its triples, as chain graphs of 128 roots with 7 leaves each. docs/graph-data.md lists a batch's keys.
+    """Reads text with its triples, as chain graphs of 128 roots with 7 leaves each.
+
+    docs/graph-data.md lists a batch's keys.
 
     Args:
         path: A folder that prepare graphs made. On the command line also Python source, text with triples, or .pt
@@ -82,6 +106,8 @@ class ChainGraphs(LightningDataModule):
         test_fraction: For raw files: the share held out for testing.
         encoding: For raw text and triples: their encoding.
     """
+
+    raw_formats: Sequence[RawFormat] = (formats.GRAPHS,)
 
     def __init__(
         self,
@@ -101,20 +127,25 @@ class ChainGraphs(LightningDataModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
+        # A Path among the hyperparameters would save, then fail to load.
         self.hparams.update(path=str(path), triples=triples and str(triples), tokenizer=tokenizer and str(tokenizer))
         require_positive("data.", batch_size=batch_size, fit_val_graphs=fit_val_graphs)
         require(mnm in ("relation", "tail", "both"), "--data.mnm must be relation, tail or both.")
         for name, rate in {"mlm_rate": mlm_rate, "mnm_rate": mnm_rate}.items():
             require(0 <= rate <= 0.5, f"--data.{name} must be from 0 to 0.5, not {rate}.")
-        self.batch_size, self.num_workers = batch_size, num_workers
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+
         self.store = GraphStore(Path(path).expanduser())
         meta = self.store.meta
-        self.split_sizes = self.division = {
-            "corpus": list(meta["records"].values()),
-            "train": meta["graphs"].get("train", 0),
-        }
+        self.split_sizes = SplitSizes(corpus=list(meta["records"].values()), train=meta["graphs"].get("train", 0))
+        #: Another name for ``split_sizes``.
+        self.division = self.split_sizes
         self.tokenizer = Tokenizer.find(str(self.store.folder))
-        self.masker = Masker(self.tokenizer, mlm_rate, mnm_rate * (mnm != "tail"), mnm_rate * (mnm != "relation"))
+        # As products, so that a rate keeps its type, which shows in the fingerprint of stored runs.
+        relation_rate = mnm_rate * (mnm != "tail")
+        tail_rate = mnm_rate * (mnm != "relation")
+        self.masker = Masker(self.tokenizer, mlm_rate, relation_rate, tail_rate)
 
     @property
     def model_settings(self) -> dict[str, Any]:
@@ -123,10 +154,11 @@ class ChainGraphs(LightningDataModule):
         return {"vocab_size": self.tokenizer.vocab_size, "relations": relations, "mnm": self.hparams["mnm"]}
 
     def count_batch(self, batch: dict[str, Any]) -> tuple[int, int]:
-        """Its graphs and live slots, for telemetry's rates."""
+        """Returns the number of graphs and of tokens in a batch, for telemetry's rates."""
         return len(batch["grid"]), len(batch["tokens"])
 
     def graphs(self, split: str) -> MaskedGraphs:
+        """Returns the dataset of the train, val or test split."""
         baselines = None if split == "train" else Baselines(self.store.read("counts.json"), self.tokenizer)
         return MaskedGraphs(self.store, split, self.masker, baselines)
 
@@ -134,14 +166,14 @@ class ChainGraphs(LightningDataModule):
         return TrainLoader(self.graphs("train"), self.trainer, self.batch_size, self.num_workers)
 
     def val_dataloader(self) -> EvalLoader:
-        fitting = is_fitting(self.trainer)
-        return self._eval_loader(self.graphs("val"), self.hparams["fit_val_graphs"] if fitting else None)
+        limit = self.hparams["fit_val_graphs"] if is_fitting(self.trainer) else None
+        return self._eval_loader(self.graphs("val"), limit)
 
     def test_dataloader(self) -> EvalLoader:
         return self._eval_loader(self.graphs("test"))
 
     def predict_dataloader(self) -> EvalLoader:
-        """Every graph of every split, with nothing hidden."""
+        """Returns every graph of every split, with nothing hidden."""
         graphs = MaskedGraphs(self.store, "train", Masker(self.tokenizer), sources=self.store.read("sources.json"))
         graphs.numbers = np.arange(self.store.meta["records"]["graphs"])
         return self._eval_loader(graphs)

@@ -12,7 +12,9 @@ from lightning import LightningDataModule
 
 from ..core.errors import UserError, require, require_positive
 from ..core.files import digest, read_json, write_json
+from ..core.lightning_internals import current_batch
 from ..core.messages import say
+from ..core.raw_data import RawFormat
 from ..core.steps import is_fitting, run_seed
 from .loader import EvalLoader, TrainLoader
 from .market.bars import DAY_MS, bar_size_text, milliseconds, time_text
@@ -20,14 +22,20 @@ from .market.blocks import Block, BlockCache, WindowSettings, plan_blocks
 from .market.features import FEATURES
 from .market.shard_catalog import Shard, bar_size_of, read_catalog
 from .market.windows import MarketWindows, MixedWindows, require_windows
+from .prepare import formats
 
+#: Validation during fit reads only this many blocks, spread over the split.
 _FIT_VAL_BLOCKS = 2
+#: The share of the time span that validation and test get together, by default.
 _HELD_OUT = 0.2
-# No market is closed for longer.
+#: A block with this many times the windows that validation needs is sure to have enough.
+_AMPLE = 20
+#: No market is closed for longer.
 _LONGEST_CLOSE_MS = 10 * DAY_MS
 
 
-def _moment(option: str, value: str | int | date | None) -> int | None:
+def _parse_time(option: str, value: str | int | date | None) -> int | None:
+    """Returns a year, month, date or time in Unix milliseconds. One that names no zone is UTC."""
     if value is None:
         return None
     text = str(value)
@@ -40,7 +48,7 @@ def _moment(option: str, value: str | int | date | None) -> int | None:
 
 
 class MarketShards(LightningDataModule):
-    """Windows of price bars, streamed from monthly Parquet shards and split by time.
+    """Streams windows of price bars from monthly Parquet shards, and splits them by time.
 
     A batch has ``features`` (batch, lookback, features) in float16; ``returns`` (batch, horizons), the log returns
     that follow, and ``known``, false where one is masked or lies past the split; and ``volatility``, ``last_move``
@@ -65,6 +73,8 @@ class MarketShards(LightningDataModule):
         timezone: For raw files: the zone of times that name none.
     """
 
+    raw_formats: Sequence[RawFormat] = (formats.MARKET,)
+
     def __init__(
         self,
         path: str,
@@ -88,19 +98,24 @@ class MarketShards(LightningDataModule):
         self.save_hyperparameters(logger=False)
         dates = {"start": start, "end": end, "val_start": val_start, "test_start": test_start}
         # A Path or a date among the hyperparameters would save, then fail to load.
-        self.hparams.update({k: v and str(v) for k, v in {"path": path, "cache_dir": cache_dir, **dates}.items()})
+        for name, value in {"path": path, "cache_dir": cache_dir, **dates}.items():
+            self.hparams[name] = value and str(value)
         require_positive("data.", lookback=lookback, stride=stride, batch_size=batch_size, mix_shards=mix_shards)
         require_positive("data.", fit_val_windows=fit_val_windows, max_move=max_move)
         require(
             horizons and min(horizons) > 0 and len(set(horizons)) == len(horizons),
             "--data.horizons must be different numbers of bars above 0, such as [1,5,60].",
         )
-        self.batch_size, self.num_workers = batch_size, num_workers
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+
         self.shards = read_catalog(str(path))
-        self.spans = self._spans(**{name: _moment(name, value) for name, value in dates.items()})
-        bar_ms, chosen = bar_size_of(self.shards), tuple(sorted(tickers)) if tickers else None
+        #: Where each of train, val and test starts and ends, in Unix milliseconds.
+        self.spans = self._split_spans(**{name: _parse_time(name, value) for name, value in dates.items()})
+        bar_ms = bar_size_of(self.shards)
+        chosen = tuple(sorted(tickers)) if tickers else None
         self._settings = WindowSettings(lookback, tuple(horizons), stride, bar_ms, max_move, chosen, earliest=0)
-        self._train: TrainLoader | None = None
+        self._train_loader: TrainLoader | None = None
         self._training_windows: MixedWindows | None = None
 
     @property
@@ -118,17 +133,21 @@ class MarketShards(LightningDataModule):
     @property
     def current_shard(self) -> str | None:
         """The shards that the step in progress draws from."""
-        if self.trainer is None or self._train is None or self._training_windows is None:
+        if self.trainer is None or self._train_loader is None or self._training_windows is None:
             return None
-        step = max(0, self.trainer.fit_loop.batch_idx) // self.trainer.accumulate_grad_batches
-        blocks = self._training_windows.blocks_at(self.trainer.current_epoch, step * self._train.order.global_batch)
+        step_in_epoch = max(0, current_batch(self.trainer)) // self.trainer.accumulate_grad_batches
+        position = step_in_epoch * self._train_loader.order.global_batch
+        blocks = self._training_windows.blocks_at(self.trainer.current_epoch, position)
         return ", ".join(block.name for block in blocks)
 
-    def _spans(
+    def _split_spans(
         self, start: int | None, end: int | None, val_start: int | None, test_start: int | None
     ) -> dict[str, tuple[int, int]]:
-        first, last = min(shard.first for shard in self.shards), max(shard.last for shard in self.shards) + 1
-        start, end = first if start is None else max(first, start), last if end is None else min(last, end)
+        """Fills in the boundaries that were not given, and returns each split's start and end."""
+        first = min(shard.first for shard in self.shards)
+        last = max(shard.last for shard in self.shards) + 1
+        start = first if start is None else max(first, start)
+        end = last if end is None else min(last, end)
         held_out = int(_HELD_OUT * (end - start))
         if val_start is None:
             val_start = end - held_out if test_start is None else min(end, test_start) - held_out // 2
@@ -147,11 +166,13 @@ class MarketShards(LightningDataModule):
         }
 
     def _half_way(self, start: int, end: int) -> int:
-        """By the clock; or by the bars, where the first half would be a night or a weekend."""
-        middle, later = (start + end) // 2, [np.zeros(0, np.int64)]
+        """Returns the middle by the clock; or the median bar's time, if the market is closed for the first half."""
+        middle = (start + end) // 2
         if not 0 < middle - start <= _LONGEST_CLOSE_MS:
             return middle
-        for shard in (shard for shard in self.shards if shard.last >= start and shard.first < end):
+        later = [np.zeros(0, np.int64)]
+        overlapping = [shard for shard in self.shards if shard.last >= start and shard.first < end]
+        for shard in overlapping:
             for table in shard.tables(["timestamp"]):
                 times = np.unique(milliseconds(table["timestamp"].drop_null()).to_numpy())
                 if ((times >= start) & (times < middle)).any():
@@ -166,10 +187,11 @@ class MarketShards(LightningDataModule):
         return BlockCache(folder, 2 * self.hparams["mix_shards"] + _FIT_VAL_BLOCKS + 1)
 
     def _blocks(self, split: str) -> list[Block]:
+        """Divides a split into blocks, the stretches of time whose bars are sorted and cached together."""
         stride = self._settings.stride if split == "train" else 1
         settings = replace(self._settings, stride=stride, earliest=self.spans["train"][0])
         start, end = self.spans[split]
-        blocks = plan_blocks(self.shards, start, end, settings, self._rows, split) if start < end else []
+        blocks = plan_blocks(self.shards, start, end, settings, self._estimate_rows, split) if start < end else []
         require(
             blocks,
             f"The {split} split, from {time_text(start)} to {time_text(end)} UTC, has no bars. "
@@ -177,13 +199,15 @@ class MarketShards(LightningDataModule):
         )
         return blocks
 
-    def _rows(self, shard: Shard, start: int, end: int) -> float:
-        """About how many of a shard's bars are of the chosen tickers and lie in this time."""
+    def _estimate_rows(self, shard: Shard, start: int, end: int) -> float:
+        """Returns about how many of a shard's bars are of the chosen tickers and lie in this time."""
         tickers = self._settings.tickers
         rows = sum(self._ticker_counts(shard).get(ticker, 0) for ticker in tickers) if tickers else shard.rows
-        return rows * (min(end, shard.last + 1) - max(start, shard.first)) / (shard.last + 1 - shard.first)
+        overlap = min(end, shard.last + 1) - max(start, shard.first)
+        return rows * overlap / (shard.last + 1 - shard.first)
 
     def _ticker_counts(self, shard: Shard) -> dict[str, int]:
+        """Returns the number of bars of each ticker in a shard, which is counted once and then cached."""
         path = self._cache().folder / "tickers" / f"{shard.name}-{shard.digest}.json"
         counts = read_json(path)
         if not counts:
@@ -193,12 +217,13 @@ class MarketShards(LightningDataModule):
             write_json(path, counts, durable=False)
         return counts
 
-    def _quota(self, block: Block) -> int:
-        """About how many windows a block has, from footers alone."""
-        rows = sum(self._rows(shard, block.start, block.end) for shard in block.shards)
+    def _estimate_windows(self, block: Block) -> int:
+        """Returns about how many windows a block has, from the Parquet footers alone."""
+        rows = sum(self._estimate_rows(shard, block.start, block.end) for shard in block.shards)
         return int(np.ceil(rows / block.settings.stride))
 
-    def _count(self, blocks: list[Block]) -> list[int]:
+    def _count_windows(self, blocks: list[Block]) -> list[int]:
+        """Returns exactly how many windows each block has, for which it has to be read."""
         counts = [len(self._cache().open(block).anchors) for block in blocks]
         require_windows(blocks[0], sum(counts))
         return counts
@@ -213,39 +238,50 @@ class MarketShards(LightningDataModule):
 
     def train_dataloader(self) -> TrainLoader:
         blocks = self._blocks("train")
-        counts = self._count(blocks) if len(blocks) == 1 else [self._quota(block) for block in blocks]
-        blocks, counts = [b for b, count in zip(blocks, counts, strict=True) if count], list(filter(None, counts))
+        counts = (
+            self._count_windows(blocks) if len(blocks) == 1 else [self._estimate_windows(block) for block in blocks]
+        )
+        blocks = [block for block, count in zip(blocks, counts, strict=True) if count]
+        counts = [count for count in counts if count]
         require(blocks, "The chosen --data.tickers have no bars in the train split.")
-        content = [(shard.name, shard.digest) for block in blocks for shard in block.shards]
-        windows = digest(repr((content, blocks[0].settings)).encode())
-        mix, (start, end) = self.hparams["mix_shards"], map(time_text, self.spans["train"])
-        fingerprint = f"{start} to {end}, {mix} shards mixed, content and windows {windows}"
-        self._training_windows = MixedWindows(blocks, counts, self._cache(), mix, run_seed(), fingerprint)
-        self._train = TrainLoader(
+        self._training_windows = MixedWindows(
+            blocks, counts, self._cache(), self.hparams["mix_shards"], run_seed(), self._fingerprint(blocks)
+        )
+        # The windows come shuffled, within the few shards that are open at a time.
+        self._train_loader = TrainLoader(
             self._training_windows, self.trainer, self.batch_size, self.num_workers, shuffle=False
         )
-        return self._train
+        return self._train_loader
+
+    def _fingerprint(self, blocks: list[Block]) -> str:
+        """Identifies the training data. A run resumes only while this stays the same."""
+        content = [(shard.name, shard.digest) for block in blocks for shard in block.shards]
+        windows = digest(repr((content, blocks[0].settings)).encode())
+        start, end = map(time_text, self.spans["train"])
+        return f"{start} to {end}, {self.hparams['mix_shards']} shards mixed, content and windows {windows}"
 
     def val_dataloader(self) -> EvalLoader:
         if not is_fitting(self.trainer):
-            return self._whole("val")
-        blocks, limit = self._blocks("val"), self.hparams["fit_val_windows"]
-        blocks = [block for block in blocks if self._quota(block)] or blocks
-        blocks = [blocks[place] for place in np.unique(np.linspace(0, len(blocks) - 1, _FIT_VAL_BLOCKS).astype(int))]
+            return self._whole_split("val")
+        limit = self.hparams["fit_val_windows"]
+        blocks = self._blocks("val")
+        blocks = [block for block in blocks if self._estimate_windows(block)] or blocks
+        evenly_spaced = np.unique(np.linspace(0, len(blocks) - 1, _FIT_VAL_BLOCKS).astype(int))
+        blocks = [blocks[index] for index in evenly_spaced]
         # A large block is sure to fill its share, so it need not be read before the first validation.
-        is_large = all(self._quota(block) > 20 * limit for block in blocks)
-        counts = [limit] * len(blocks) if is_large else self._count(blocks)
+        is_large = all(self._estimate_windows(block) > _AMPLE * limit for block in blocks)
+        counts = [limit] * len(blocks) if is_large else self._count_windows(blocks)
         windows = MarketWindows(blocks, counts, self._cache())
         return EvalLoader(windows, self.trainer, self.batch_size, self.num_workers, limit=limit)
 
     def test_dataloader(self) -> EvalLoader:
-        return self._whole("test")
+        return self._whole_split("test")
 
     def predict_dataloader(self) -> EvalLoader:
-        """The test split. Its batches also have ``ticker``, a list of names, and ``time``, in Unix milliseconds."""
-        return self._whole("test", named=True)
+        """Returns the test split, whose batches also have ``ticker``, a list of names, and ``time``, in Unix ms."""
+        return self._whole_split("test", named=True)
 
-    def _whole(self, split: str, named: bool = False) -> EvalLoader:
+    def _whole_split(self, split: str, named: bool = False) -> EvalLoader:
         blocks = self._blocks(split)
-        windows = MarketWindows(blocks, self._count(blocks), self._cache(), named)
+        windows = MarketWindows(blocks, self._count_windows(blocks), self._cache(), named)
         return EvalLoader(windows, self.trainer, self.batch_size, self.num_workers)

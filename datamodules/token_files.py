@@ -1,13 +1,17 @@
 """The DataModule of the language models."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from lightning import LightningDataModule
 
 from ..core.errors import UserError, require, require_positive
+from ..core.raw_data import RawFormat
 from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
 from .loader import EvalLoader, TrainLoader
+from .prepare import formats
 from .tokens.layouts import no_split, read_folder
 from .tokens.music_vocabulary import CHORALE_PERIOD, is_chorale, is_music
 from .tokens.piece_windows import PieceWindows
@@ -15,7 +19,9 @@ from .tokens.windows import TokenWindows
 
 
 class TokenFiles(LightningDataModule):
-    """Windows of tokens from memory-mapped files. Batches have ``input_ids`` and ``targets``, both (batch, context).
+    """Reads windows of tokens from memory-mapped files.
+
+    A batch has ``input_ids`` and ``targets``, both (batch, context).
 
     Args:
         path: A folder of token files. On the command line also raw text or MIDI, which is prepared into the run folder.
@@ -33,6 +39,8 @@ class TokenFiles(LightningDataModule):
         transpose: For music: move each training window by up to this many semitones.
         time_stretch: For MIDI: stretch each training window in time by up to this share, such as 0.05.
     """
+
+    raw_formats: Sequence[RawFormat] = (formats.TEXT, formats.MIDI)
 
     def __init__(
         self,
@@ -56,10 +64,16 @@ class TokenFiles(LightningDataModule):
         self.hparams.update(path=str(path), tokenizer=tokenizer and str(tokenizer))
         require_positive("data.", context=context, batch_size=batch_size, tokens_per_step=tokens_per_step)
         require_positive("data.", vocab_size=vocab_size, fit_val_tokens=fit_val_tokens)
-        self.path, self.context, self.batch_size, self.num_workers = path, context, batch_size, num_workers
+        self.path = path
+        self.context = context
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+
         folder = read_folder(Path(path).expanduser())
         self._shards = folder.splits
-        self.split_sizes = self.division = folder.division
+        self.split_sizes = folder.division
+        #: Another name for ``split_sizes``.
+        self.division = self.split_sizes
         self._windows: dict[str, TokenWindows] = {}
         self.tokenizer = folder.tokenizer
         if self.tokenizer is None and tokenizer not in (None, "char", "bpe"):
@@ -81,21 +95,27 @@ class TokenFiles(LightningDataModule):
     @property
     def model_settings(self) -> dict[str, int]:
         """The model's arguments that the data decides: ``GPT(**datamodule.model_settings)``."""
-        beat = {"period": CHORALE_PERIOD} if self.tokenizer and is_chorale(self.tokenizer) else {}
-        return {"vocab_size": self.vocab_size, "context": self.context, **beat}
+        settings = {"vocab_size": self.vocab_size, "context": self.context}
+        if self.tokenizer and is_chorale(self.tokenizer):
+            settings["period"] = CHORALE_PERIOD
+        return settings
 
     def windows(self, split: str) -> TokenWindows:
+        """Returns the dataset of the train, val or test split."""
         if split not in self._windows:
             require(split in self._shards, no_split(Path(self.path), split))
-            self._windows[split] = self._cut(split)
+            self._windows[split] = self._make_windows(split)
             self._windows[split].check_ids()
         return self._windows[split]
 
-    def _cut(self, split: str) -> TokenWindows:
-        shards, training = self._shards[split], split == "train"
+    def _make_windows(self, split: str) -> TokenWindows:
+        shards = self._shards[split]
+        training = split == "train"
         if self.tokenizer and is_music(self.tokenizer):
-            augmentation = self.hparams["transpose"], self.hparams["time_stretch"]
-            return PieceWindows(shards, self.context, self.tokenizer, training, *augmentation)
+            return PieceWindows(
+                shards, self.context, self.tokenizer, training, self.hparams["transpose"], self.hparams["time_stretch"]
+            )
+        # Bits per byte are measured only outside training.
         token_bytes = self.tokenizer.token_bytes if self.tokenizer and not training else None
         windows = TokenWindows(shards, self.context, self.vocab_size, training, token_bytes)
         require(
@@ -113,34 +133,39 @@ class TokenFiles(LightningDataModule):
                 self.windows("val")
 
     def _set_accumulation(self) -> None:
-        wanted, trainer = self.hparams["tokens_per_step"], self.trainer
-        if wanted is None or trainer is None:
+        """Has the Trainer accumulate as many micro-batches as make ``tokens_per_step``."""
+        tokens_per_step = self.hparams["tokens_per_step"]
+        trainer = self.trainer
+        if tokens_per_step is None or trainer is None:
             return
-        at_once = self.batch_size * self.context * trainer.world_size
+        tokens_at_once = self.batch_size * self.context * trainer.world_size
+        micro_batches, left_over = divmod(tokens_per_step, tokens_at_once)
         require(
-            wanted % at_once == 0,
-            f"--data.tokens_per_step {wanted} is not a multiple of batch_size x context x ranks = {self.batch_size} x "
-            f"{self.context} x {trainer.world_size} = {at_once}. Change it or --data.batch_size.",
+            left_over == 0,
+            f"--data.tokens_per_step {tokens_per_step} is not a multiple of batch_size x context x ranks = "
+            f"{self.batch_size} x {self.context} x {trainer.world_size} = {tokens_at_once}. "
+            "Change it or --data.batch_size.",
         )
         require(
-            trainer.accumulate_grad_batches in (1, wanted // at_once),
-            f"--data.tokens_per_step {wanted} means {wanted // at_once} micro-batches a step, but "
+            trainer.accumulate_grad_batches in (1, micro_batches),
+            f"--data.tokens_per_step {tokens_per_step} means {micro_batches} micro-batches a step, but "
             f"--trainer.accumulate_grad_batches is {trainer.accumulate_grad_batches}. Give only one of them.",
         )
-        trainer.accumulate_grad_batches = wanted // at_once
+        trainer.accumulate_grad_batches = micro_batches
 
     def train_dataloader(self) -> TrainLoader:
         return TrainLoader(self.windows("train"), self.trainer, self.batch_size, self.num_workers)
 
     def val_dataloader(self) -> EvalLoader:
-        fitting = is_fitting(self.trainer)
-        return self._eval_loader("val", -(-self.hparams["fit_val_tokens"] // self.context) if fitting else None)
+        if not is_fitting(self.trainer):
+            return self._eval_loader("val")
+        return self._eval_loader("val", limit=math.ceil(self.hparams["fit_val_tokens"] / self.context))
 
     def test_dataloader(self) -> EvalLoader:
         return self._eval_loader("test")
 
     def predict_dataloader(self) -> EvalLoader:
-        """The test split where there is one, else the validation split."""
+        """Returns the test split where there is one, else the validation split."""
         return self._eval_loader("test" if "test" in self._shards else "val")
 
     def _eval_loader(self, split: str, limit: int | None = None) -> EvalLoader:

@@ -38,16 +38,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("fit", "validate", "test", "predict"), "command.lightning_verbs"),
     "complete": "inference.completion",
     "export": "weights.exporting",
+    "fit": "command.lightning_verbs",
     "forecast": "inference.forecasting",
     "generate": "inference.generation",
     "load": "weights.trained",
+    "predict": "command.lightning_verbs",
     "prepare": "command.preparation",
     "presets": "command.preset_files",
     "report": "reporting.html_report",
     "status": "reporting.run_status",
+    "test": "command.lightning_verbs",
     "trainer": "training.rig",
+    "validate": "command.lightning_verbs",
 }
 __getattr__ = lazy_exports(__name__, _HOMES)

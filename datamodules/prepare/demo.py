@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -18,14 +18,23 @@ from ...core.files import atomic_file, write_text
 from ...core.run.folder import StrPath
 from .sources import as_names
 
-DEMO_TEXT, DEMO_BARS, DEMO_MIDI = "demo:text", "demo:bars", "demo:midi"
-DEMO_CODE, DEMO_STDLIB = "demo:code", "demo:stdlib"
+if TYPE_CHECKING:
+    import symusic
+
+DEMO_TEXT = "demo:text"
+DEMO_BARS = "demo:bars"
+DEMO_MIDI = "demo:midi"
+DEMO_CODE = "demo:code"
+DEMO_STDLIB = "demo:stdlib"
+_TICKS_PER_BEAT = 480
+_MAJOR_SCALE = (0, 2, 4, 5, 7, 9, 11)
+_SUSTAIN_PEDAL = 64
 _DEMO_PACKAGES = ("concurrent", "email", "http", "json", "wsgiref")
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
 def write_demo_text(path: Path) -> None:
-    """The English help topics that Python itself ships, about half a megabyte."""
+    """Writes the English help topics that Python itself ships, about half a megabyte."""
     from pydoc_data.topics import topics
 
     # Several topics quote others whole, and a paragraph on both sides of the split would flatter validation.
@@ -38,29 +47,31 @@ def write_demo_text(path: Path) -> None:
 def synthetic_bars(
     tickers: int = 4, bars: int = 10_000, minutes: int = 15, signal: float = 0.6, seed: int = 0
 ) -> pa.Table:
-    """Synthetic bars from 2020-01-01: a random walk, plus a planted signal unless ``signal`` is 0.
+    """Returns synthetic bars from 2020-01-01: a random walk, plus a planted signal unless ``signal`` is 0.
 
     A bar with a long upper wick pushes the next return up by ``signal`` standard deviations, and one with a long lower
     wick pushes it down. No rule that looks only at returns can see this.
     """
     random = np.random.default_rng(seed)
-    shape, volatility = (tickers, bars), 0.001 * np.arange(1, tickers + 1)[:, None] ** 0.5
+    shape = (tickers, bars)
+    volatility = 0.001 * np.arange(1, tickers + 1)[:, None] ** 0.5
     upper_is_long = random.random(shape) < 0.5
     push = np.roll(np.where(upper_is_long, signal, -signal), 1, axis=1)
     close = 100 * np.exp(np.cumsum(volatility * (random.standard_normal(shape) + push), axis=1))
     opening = np.concatenate([close[:, :1], close[:, :-1]], axis=1)
-    long, short = (1 + volatility * length * random.uniform(0.5, 1.5, shape) for length in (2.0, 0.3))
+    long_wick = 1 + volatility * 2.0 * random.uniform(0.5, 1.5, shape)
+    short_wick = 1 + volatility * 0.3 * random.uniform(0.5, 1.5, shape)
     times = np.datetime64("2020-01-01", "ms") + np.arange(bars) * np.timedelta64(minutes, "m")
     columns = {
         "open": opening,
-        "high": np.maximum(opening, close) * np.where(upper_is_long, long, short),
-        "low": np.minimum(opening, close) / np.where(upper_is_long, short, long),
+        "high": np.maximum(opening, close) * np.where(upper_is_long, long_wick, short_wick),
+        "low": np.minimum(opening, close) / np.where(upper_is_long, short_wick, long_wick),
         "close": close,
         "volume": np.rint(random.lognormal(8, 1, shape)),
     }
     names = np.repeat([f"SYNTHETIC{number}" for number in range(tickers)], bars)
     time = pa.array(np.tile(times, tickers), pa.timestamp("ms", "UTC"))
-    return pa.table({"timestamp": time, "ticker": names, **{name: v.ravel() for name, v in columns.items()}})
+    return pa.table({"timestamp": time, "ticker": names, **{name: values.ravel() for name, values in columns.items()}})
 
 
 def write_demo_bars(path: Path) -> None:
@@ -68,25 +79,32 @@ def write_demo_bars(path: Path) -> None:
         pq.write_table(synthetic_bars(), file)
 
 
-def synthetic_piece(seed: int, bars: int = 16) -> Any:
-    """A ``symusic.Score``: a melody that wanders over broken chords in a major key, with pedal and a slower close."""
+def synthetic_piece(seed: int, bars: int = 16) -> "symusic.Score":
+    """Returns a melody that wanders over broken chords in a major key, with pedal and a slower close."""
     import symusic
 
-    random, beat = np.random.default_rng(seed), 480
-    scale = 48 + random.integers(-3, 4) + np.add.outer(12 * np.arange(4), [0, 2, 4, 5, 7, 9, 11]).ravel()
+    random = np.random.default_rng(seed)
+    beat = _TICKS_PER_BEAT
+    # The pitches of four octaves. Chords and the melody are degrees of this scale.
+    scale = 48 + random.integers(-3, 4) + np.add.outer(12 * np.arange(4), _MAJOR_SCALE).ravel()
     progression = [0, *random.choice([1, 3, 5], 2, replace=False), 4]
-    score, piano, tempo = symusic.Score(beat), symusic.Track("Synthetic piano"), float(random.integers(80, 130))
+    tempo = float(random.integers(80, 130))
+    piano = symusic.Track("Synthetic piano")
+    score = symusic.Score(beat)
     score.tempos = [symusic.Tempo(0, tempo), symusic.Tempo((bars - 1) * 4 * beat, 0.8 * tempo)]
     for bar in range(bars):
-        start, chord = bar * 4 * beat, progression[bar % 4] if bar < bars - 1 else 0
+        start = bar * 4 * beat
+        chord = progression[bar % 4] if bar < bars - 1 else 0
         degree = 14 + chord % 3 + 2 * random.integers(2)
         for number, above in enumerate((0, 4, 7, 4)):
             piano.notes.append(symusic.Note(start + number * beat, beat, scale[chord + above], 60))
-            for eighth in range(parts := random.integers(1, 3)):
+            melody_notes = random.integers(1, 3)
+            for eighth in range(melody_notes):
                 time = start + number * beat + eighth * beat // 2
-                piano.notes.append(symusic.Note(time, beat // parts, scale[degree], 84))
+                piano.notes.append(symusic.Note(time, beat // melody_notes, scale[degree], 84))
                 degree = np.clip(degree + random.choice([-1, 1]), 12, 22)
-        piano.controls.extend([symusic.ControlChange(start, 64, 127), symusic.ControlChange(start + 3 * beat, 64, 0)])
+        piano.controls.append(symusic.ControlChange(start, _SUSTAIN_PEDAL, 127))
+        piano.controls.append(symusic.ControlChange(start + 3 * beat, _SUSTAIN_PEDAL, 0))
     score.tracks.append(piano)
     return score
 
@@ -110,14 +128,16 @@ def demo_midi_files(folder: Path) -> list[Path]:
 
 
 def standard_library_files(_: Path) -> list[Path]:
-    """This Python's own modules, without its tests and generated tables."""
+    """Returns this Python's own modules, without its tests and generated tables."""
     root = Path(sysconfig.get_path("stdlib"))
     parts = [part for part in root.iterdir() if part.name not in _NOT_LIBRARY and part.stem in sys.stdlib_module_names]
     files = [file for part in parts for file in (part.rglob("*.py") if part.is_dir() else [part])]
-    return sorted(f for f in files if f.suffix == ".py" and _NOT_LIBRARY.isdisjoint(f.relative_to(root).parts))
+    modules = [file for file in files if file.suffix == ".py"]
+    return sorted(file for file in modules if _NOT_LIBRARY.isdisjoint(file.relative_to(root).parts))
 
 
 def demo_code_files(folder: Path) -> list[Path]:
+    """Returns the modules of a few packages of the standard library."""
     root = Path(sysconfig.get_path("stdlib"))
     return [file for file in standard_library_files(folder) if file.relative_to(root).parts[0] in _DEMO_PACKAGES]
 

@@ -1,1 +1,1 @@
-"""Turns a command line into a fit, validate, test or predict."""
+"""Turns a command line, or a call with the same options, into a prepare, fit, validate, test or predict."""

@@ -30,5 +30,5 @@ own model and data. A run folder means its best checkpoint, else its last."""
 
 
 def summary(verb: str) -> str:
-    """Printed last, where a terminal shows it."""
+    """Returns the text that ends the help, where a terminal still shows it."""
     return _FIT if verb == "fit" else _OTHERS.format(verb=verb)

@@ -3,201 +3,122 @@
 import glob
 import json
 import os
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from ...core.errors import UserError, require
-from ...core.files import content_digest, digest, read_json, remove_partials
-from ...core.messages import counted, say
+from ...core.files import content_digest, digest, remove_partials
+from ...core.messages import say
+from ...core.options import given_in_section
+from ...core.raw_data import Meta, Options, RawFormat
+from ...core.run.checkpoint import Checkpoint, model_info
 from ...core.run.folder import StrPath, shown
 from ...core.tokenizer import Tokenizer
-from ...datamodules.graphs.store import holds_graphs
-from ...datamodules.market.shard_catalog import shard_files
-from ...datamodules.prepare import tables
+from ...datamodules.prepare import formats
 from ...datamodules.prepare.demo import DEMOS, demos_written_out, write_demo
-from ...datamodules.prepare.graphs import dataset as graphs
-from ...datamodules.prepare.market.shards import describe_market, prepare_market
-from ...datamodules.prepare.midi import pieces as midi
-from ...datamodules.prepare.sources import is_url, list_files
-from ...datamodules.prepare.text import documents
-from ...datamodules.prepare.text.corpus import prepare_text
-from ...datamodules.tokens.layouts import holds_tokens
-
-Options = dict[str, Any]
+from ...datamodules.prepare.file_format import prepared_contents
+from ...datamodules.prepare.sources import is_url
 
 
-@dataclass(frozen=True)
-class _Kind:
-    prepare: Callable[..., dict[str, Any]]
-    #: What a prepared folder holds, from its meta.json.
-    contents: Callable[[dict[str, Any]], str]
-    #: The raw files that a path and the options below name.
-    files: Callable[[str, Options], list[str]]
-    #: The DataModule's arguments that say how raw files are prepared.
-    options: tuple[str, ...]
-    is_prepared: Callable[[str], bool]
-    #: What the prepared folder is called in messages.
-    makes: str
-    #: Whether a file's name is part of its content, as a ticker is.
-    names_count: bool = False
+def prepare(kind: str | RawFormat, inputs: StrPath | Sequence[StrPath], out: StrPath, **options: Any) -> Meta:
+    """Turns raw files into a folder for ``--data.path``, and returns its meta.json.
 
-
-def _by_split(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {split}" for split, count in counts.items())
-
-
-def _text_contents(meta: dict[str, Any]) -> str:
-    vocabulary = f"a vocabulary of {meta['vocab_size']:,}"
-    return f"{counted(meta['documents'], 'document')}, {vocabulary}, and tokens: {_by_split(meta['tokens'])}"
-
-
-def _market_contents(meta: dict[str, Any]) -> str:
-    return counted(meta["shards"], "monthly shard")
-
-
-def _midi_contents(meta: dict[str, Any]) -> str:
-    return f"pieces: {_by_split(meta['pieces'])}; tokens: {_by_split(meta['tokens'])}"
-
-
-def _graph_contents(meta: dict[str, Any]) -> str:
-    return f"graphs, split by {meta['split_by']}: {_by_split(meta['graphs'])}; {graphs.describe_triples(meta)}"
-
-
-def _lister(is_wanted: Callable[[str], bool], suffixes: str) -> Callable[[str, Options], list[str]]:
-    return lambda path, _: list_files(path, is_wanted, suffixes)
-
-
-def _local(holds: Callable[[Path], bool]) -> Callable[[str], bool]:
-    return lambda source: not is_url(source) and holds(Path(source))
-
-
-_FRACTIONS = ("val_fraction", "test_fraction")
-_TEXT_OPTIONS = ("tokenizer", "vocab_size", *_FRACTIONS, "encoding")
-_KINDS = {
-    "text": _Kind(
-        prepare_text,
-        _text_contents,
-        _lister(documents.is_text_file, documents.KINDS),
-        _TEXT_OPTIONS,
-        _local(holds_tokens),
-        "tokens",
-    ),
-    "market": _Kind(
-        prepare_market,
-        _market_contents,
-        _lister(tables.is_table_file, tables.KINDS),
-        ("timezone",),
-        lambda source: bool(shard_files(source)),
-        "bars",
-        names_count=True,
-    ),
-    "graphs": _Kind(
-        graphs.prepare_graphs,
-        _graph_contents,
-        lambda path, options: graphs.graph_files(path, options["triples"]),
-        (*_TEXT_OPTIONS, "triples"),
-        _local(holds_graphs),
-        "graphs",
-    ),
-    "midi": _Kind(
-        midi.prepare_midi,
-        _midi_contents,
-        _lister(midi.is_midi_file, midi.KINDS),
-        _FRACTIONS,
-        _local(holds_tokens),
-        "tokens",
-    ),
-}
-_HOLDINGS = {f"litrig-{kind.makes}": kind.makes for kind in _KINDS.values()}
-
-
-def prepare(kind: str, inputs: StrPath | Sequence[StrPath], out: StrPath, **options: Any) -> dict[str, Any]:
-    """Turn people's files into a folder for ``--data.path``; returns its meta.json.
-
-    ``kind`` is text, market, graphs or midi. The options are those of ``litrig.datamodules.prepare.prepare_KIND``.
+    Args:
+        kind: text, market, graphs or midi; or a raw format of your own.
+        inputs: Files, folders, globs or URLs.
+        out: The folder to make. It appears whole or not at all.
+        **options: Those of ``litrig.datamodules.prepare.prepare_KIND``.
     """
-    require(kind in _KINDS, f"litrig cannot prepare {kind!r}; it prepares {', '.join(_KINDS)}.")
-    with demos_written_out(kind, inputs) as files:
-        meta = _KINDS[kind].prepare(files, out, **options)
-    if kind == "market":
-        say(describe_market(meta))
-    say(f"Wrote {shown(Path(out))}: {_KINDS[kind].contents(meta)}.")
+    raw_format = kind if isinstance(kind, RawFormat) else formats.BY_NAME.get(kind)
+    if raw_format is None:
+        raise UserError(f"litrig cannot prepare {kind!r}; it prepares {', '.join(formats.BY_NAME)}.")
+    with demos_written_out(raw_format.name, inputs) as files:
+        meta = raw_format.prepare(files, out, **options)
+    say(f"Wrote {shown(Path(out))}: {raw_format.describe(meta)}.")
     return meta
 
 
-def portable_path(path: str) -> str:
-    """A ``--data.path`` that means the same from any working folder."""
-    return path if is_url(path) or path in DEMOS else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+def _is_local(path: str) -> bool:
+    return not is_url(path) and path not in DEMOS
 
 
-def is_prepared(kind: str, source: str) -> bool:
-    if source in DEMOS or (glob.has_magic(source) and not Path(source).exists()):
+def portable_path(path: StrPath) -> str:
+    """Returns a ``--data.path`` that means the same from any working folder."""
+    path = os.fspath(path)
+    return os.path.abspath(Path(path).expanduser()) if _is_local(path) else path  # noqa: PTH100 (links stay links)
+
+
+def is_missing(path: str) -> bool:
+    """Returns whether the path names a local file or folder that is not there."""
+    return _is_local(path) and not glob.has_magic(path) and not Path(path).exists()
+
+
+def is_prepared(raw_format: RawFormat, path: str) -> bool:
+    """Returns whether a DataModule reads the path as it is. A folder that was prepared for another is an error."""
+    if path in DEMOS or (glob.has_magic(path) and not Path(path).exists()):
         return False
-    meta = read_json(Path(source, "meta.json")) if Path(source).is_dir() else {}
-    holds = _HOLDINGS.get(str(meta.get("kind"))) if isinstance(meta, dict) else None
+    holds = prepared_contents(path)
     require(
-        holds in (None, _KINDS[kind].makes),
-        f"--data.path {shown(Path(source))} holds prepared {holds}, and this model reads {_KINDS[kind].makes}.",
+        holds in (None, raw_format.holds),
+        f"--data.path {shown(Path(path))} holds prepared {holds}, and this model reads {raw_format.holds}.",
     )
-    return _KINDS[kind].is_prepared(source)
+    return raw_format.is_prepared(path)
 
 
-def prepare_once(
-    kind: str,
-    data: Mapping[str, Any],
-    store: Path,
-    tokenizer: Tokenizer | None,
-    relations: Sequence[str] | None = None,
-) -> str:
-    """Prepare the raw files of a DataModule's arguments under ``store``; returns the folder.
+def prepare_once(raw_format: RawFormat, path: str, options: Options, store: Path) -> Path:
+    """Prepares raw files into a folder under ``store``, unless it is there already, and returns that folder.
 
-    The folder is named after the files' content and the settings, so it is reused only while those are the same, and
-    changed files never overwrite what a run was trained on. ``tokenizer`` and ``relations`` are a trained model's.
+    The folder is named after the files' content and the options. So it is reused only while those are the same, and
+    changed files never overwrite what a run was trained on.
     """
-    source, options = data["path"], {name: data[name] for name in _KINDS[kind].options}
-    if "tokenizer" in options:
-        options["tokenizer"] = tokenizer or options["tokenizer"] or ("bpe" if kind == "text" else None)
-        options["vocab_size"] = options["vocab_size"] if options["tokenizer"] in ("bpe", None) else None
-    if relations:
-        options["relations"] = relations
-    settings = {name: value.definition if isinstance(value, Tokenizer) else value for name, value in options.items()}
-    files = [source] if is_url(source) or source in DEMOS else _KINDS[kind].files(source, options)
-    if kind == "graphs" and files[0].lower().endswith(".pt"):
-        options["vocab_size"] = None  # a preset's, for the tokenizer that it would otherwise train
-    if options.get("triples") and not is_url(options["triples"]):
-        require(Path(options["triples"]).is_file(), f"--data.triples {options['triples']} does not exist.")
-        settings["triples"] = content_digest([Path(options["triples"])])
-    store.mkdir(parents=True, exist_ok=True)
-    with FileLock(store / ".lock"):
-        remove_partials(store)
-        files = write_demo(kind, source, store) if source in DEMOS else files
-        content: Any = source if is_url(source) else content_digest([Path(name) for name in files])
-        if _KINDS[kind].names_count:
-            content = content, [Path(name).name for name in files]
-        folder = store / digest(json.dumps([content, settings], sort_keys=True).encode())[:12]
-        if not folder.exists():
+    with given_in_section("data", raw_format.options) as other_flags:
+        options = raw_format.settle_options(options)
+        files = raw_format.list_files(path, options) if _is_local(path) else [path]
+        settings = {name: _option_content(raw_format, name, value) for name, value in options.items()}
+        store.mkdir(parents=True, exist_ok=True)
+        with FileLock(store / ".lock"):
+            remove_partials(store)
+            if path in DEMOS:
+                files = write_demo(raw_format.name, path, store)
+            folder = store / _folder_name(raw_format, path, files, settings)
+            if folder.exists():
+                return folder
             try:
-                prepare(kind, files, folder, **options)
+                prepare(raw_format, files, folder, **raw_format.options_for_files(files, options))
             except UserError as error:
-                if not re.search("--(columns|date_order|decimal|price_scale|ticker|text_field)", str(error)):
+                if not other_flags or raw_format not in formats.BY_NAME.values():
                     raise
-                raise UserError(f"{error} These are options of `litrig prepare {kind}`: run that first.") from error
-    return str(folder)
+                advice = f"These are options of `litrig prepare {raw_format.name}`: run that first."
+                raise UserError(f"{error} {advice}") from error
+    return folder
 
 
-def trained_on(kind: str, data: Mapping[str, Any], store: Path, checkpoint: Mapping[str, Any]) -> str | None:
-    """The folder under ``store`` that a checkpoint was trained on, if these arguments name the same raw files."""
-    recorded = checkpoint.get("litrig", {}).get("config", {}).get("data", {}).get("init_args", {})
-    if any(recorded.get(name) != data[name] for name in ("path", *_KINDS[kind].options)):
+def _option_content(raw_format: RawFormat, name: str, value: object) -> object:
+    """Returns what stands for an option in a prepared folder's name: for a tokenizer or a file, its content."""
+    if isinstance(value, Tokenizer):
+        return value.definition
+    if name in raw_format.file_options and value and not is_url(str(value)):
+        require(Path(str(value)).is_file(), f"--data.{name} {value} does not exist.")
+        return content_digest([Path(str(value))])
+    return value
+
+
+def _folder_name(raw_format: RawFormat, path: str, files: list[str], settings: Options) -> str:
+    """Returns a digest of the data and the settings. Stored runs find their data by it, so it must not change."""
+    content: object = path if is_url(path) else content_digest([Path(name) for name in files])
+    if raw_format.reads_file_names:
+        content = [content, [Path(name).name for name in files]]
+    return digest(json.dumps([content, settings], sort_keys=True, default=str).encode())[:12]
+
+
+def training_folder(raw_format: RawFormat, data: Mapping[str, Any], store: Path, checkpoint: Checkpoint) -> Path | None:
+    """Returns the folder under ``store`` that a checkpoint was trained on, if ``data`` names the same raw files."""
+    recorded = (model_info(checkpoint).get("config", {}).get("data") or {}).get("init_args", {})
+    if any(recorded.get(name) != data.get(name) for name in ("path", *raw_format.options)):
         return None
-    folder = store / Path(checkpoint["datamodule_hyper_parameters"]["path"]).name
-    return str(folder) if folder.is_dir() else None
-
-
-def is_gone(source: str) -> bool:
-    return not (is_url(source) or source in DEMOS or glob.has_magic(source) or Path(source).exists())
+    prepared_path = checkpoint.get("datamodule_hyper_parameters", {}).get("path")
+    folder = store / Path(prepared_path).name if prepared_path else None
+    return folder if folder and folder.is_dir() else None

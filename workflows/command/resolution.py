@@ -1,5 +1,6 @@
 """Completes a command's options from the models that it names, and prepares its raw files."""
 
+import copy
 import pkgutil
 from functools import cached_property
 from pathlib import Path
@@ -8,92 +9,134 @@ from typing import Any
 from jsonargparse import Namespace
 
 from ...core.errors import require
+from ...core.protocols import CompletesArguments, NamesRawData
+from ...core.raw_data import Options, RawFormat, ReadsRawFiles
+from ...core.run.checkpoint import Checkpoint
 from ...core.run.folder import RunFolder
 from ...core.run.reading import read_checkpoint
-from ...datamodules import ChainGraphs, MarketShards, TokenFiles
-from ...lit_models import MusicTransformer
 from ..training.init_from import require_same_model, take_shape
 from ..weights.foreign_weights import open_source
 from ..weights.trained import Trained, find_checkpoint, saved_tokenizer
-from .preparation import is_gone, is_prepared, portable_path, prepare_once, trained_on
-
-#: What the raw files of our DataModules are prepared as.
-_RAW_KINDS = {TokenFiles: "text", MarketShards: "market", ChainGraphs: "graphs"}
+from .preparation import is_missing, is_prepared, portable_path, prepare_once, training_folder
+from .safe_arguments import require_safe
 
 
 class Resolution:
-    """Changes ``options`` in place. ``trained`` is the model of validate, test and predict, and None for fit."""
+    """Changes a command's parsed ``options`` in place.
+
+    Args:
+        options: The verb's options, with ``model`` and perhaps ``data``.
+        run: The run folder, if the command has one.
+        trained: The model of validate, test and predict; None for fit.
+    """
 
     def __init__(self, options: Namespace, run: RunFolder | None, trained: Trained | None) -> None:
-        self.options, self.run, self.trained = options, run, trained
+        self.options = options
+        self.run = run
+        self.trained = trained
         self.model_class = pkgutil.resolve_name(options.model.class_path)
         self.model = options.model.get("init_args", Namespace())
         data = options.get("data")
-        data_class = pkgutil.resolve_name(data.class_path) if data else object
-        self.kind = next((kind for ours, kind in _RAW_KINDS.items() if issubclass(data_class, ours)), None)
-        if self.kind == "text" and issubclass(self.model_class, MusicTransformer):
-            self.kind = "midi"
-        self.data = data.init_args if self.kind else Namespace()
+        data_class = pkgutil.resolve_name(data.class_path) if data else None
+        self.data = data.get("init_args", Namespace()) if data else Namespace()
+        # A DataModule that takes no path finds its files by itself.
+        reads_raw_files = isinstance(data_class, ReadsRawFiles) and self.data.get("path") is not None
+        self._raw_formats: list[RawFormat] = list(data_class.raw_formats) if data_class and reads_raw_files else []
         #: What --init_from names, if it had to be read here.
         self.opened_source: Trained | None = None
 
     @cached_property
-    def _own(self) -> dict[str, Any]:
-        """A checkpoint of the run, if it has begun."""
-        if self.trained:
-            return self.trained.checkpoint
-        return read_checkpoint(find_checkpoint(self.run.root)) if self.run and self.run.all_checkpoints() else {}
+    def _raw_format(self) -> RawFormat | None:
+        """The DataModule's format that the model asks for, else its first."""
+        wanted = self.model_class.raw_data if isinstance(self.model_class, NamesRawData) else None
+        named = [raw_format for raw_format in self._raw_formats if raw_format.name == wanted]
+        return next(iter(named or self._raw_formats), None)
 
     @cached_property
-    def _origin(self) -> dict[str, Any]:
-        """The trained model that the data has to suit, if there is one. A run that has begun needs no other."""
+    def _own_checkpoint(self) -> Checkpoint:
+        """A checkpoint of the run. It is empty for a run that has not begun."""
+        if self.trained:
+            return self.trained.checkpoint
+        if self.run and self.run.all_checkpoints():
+            return read_checkpoint(find_checkpoint(self.run.root))
+        return {}
+
+    @cached_property
+    def _trained_checkpoint(self) -> Checkpoint:
+        """The trained model that the data has to suit. It is empty for a model that trains from scratch."""
         init_from = self.options.get("init_from")
-        if self.trained or not init_from or self._own:
-            return self._own if self.trained or init_from else {}
+        if not (self.trained or init_from):
+            return {}
+        # A run that has begun no longer needs the model that it started from.
+        if self._own_checkpoint:
+            return self._own_checkpoint
         self.opened_source = open_source(init_from)
         require_same_model(self.opened_source, self.model_class)
         return self.opened_source.checkpoint
 
     @cached_property
-    def is_prepared(self) -> bool:
-        """Whether --data.path names what one of our DataModules reads as it is."""
-        return self.kind is not None and is_prepared(self.kind, self.data.path)
+    def _is_prepared(self) -> bool:
+        return self._raw_format is not None and is_prepared(self._raw_format, self.data.path)
+
+    def unused_data_options(self) -> set[str]:
+        """Returns the DataModule's arguments that are only for raw files, if the data is prepared already."""
+        if not self._is_prepared:
+            return set()
+        return {name for raw_format in self._raw_formats for name in raw_format.unused_options(self.data.path)}
 
     def fill_in(self) -> None:
-        """What belongs in the recorded config."""
-        for name in ("path", "triples"):
+        """Makes the changes that belong in the recorded config."""
+        for name in ("path", *self._raw_format.file_options) if self._raw_format else ():
             if self.data.get(name):
                 self.data[name] = portable_path(self.data[name])
+        as_typed = copy.deepcopy(self.model.as_dict())
         if self.options.get("shape_from_init"):
-            require(
-                self.options.init_from, "This config takes its shape from --init_from. Give the model to start from."
-            )
-            take_shape(self.model, self.model_class, self._origin.get("hyper_parameters", {}))
-            if self.data.get("context") and self.model.get("context"):
-                self.data.context = min(self.data.context, self.model.context)
-        if self.model.get("pretrained") and self.kind == "graphs":
-            self.data.tokenizer = self.data.tokenizer or self.model.pretrained
-            # So that a run that has begun needs no network.
-            saved = self._own.get("hyper_parameters", {})
-            if saved.get("pretrained") == self.model.pretrained:
-                self.model.pretrained_shape = saved["pretrained_shape"]
-            elif not self._own:
-                self.model.pretrained_shape = None  # from another run's config, it would skip the weights
+            self._take_shape()
+        if isinstance(self.model_class, CompletesArguments):
+            self._let_model_complete()
+        # Both take values from a checkpoint, and the parser would construct any class that these name.
+        taken = {name: value for name, value in self.model.as_dict().items() if value != as_typed.get(name)}
+        require_safe("model", self.model_class, taken, "The checkpoint")
+
+    def _take_shape(self) -> None:
+        require(self.options.init_from, "This config takes its shape from --init_from. Give the model to start from.")
+        take_shape(self.model, self.model_class, self._trained_checkpoint.get("hyper_parameters", {}))
+        if self.data.get("context") and self.model.get("context"):
+            self.data.context = min(self.data.context, self.model.context)
+
+    def _let_model_complete(self) -> None:
+        model, data = dict(vars(self.model)), dict(vars(self.data))
+        self.model_class.complete_arguments(model, data, self._own_checkpoint.get("hyper_parameters", {}))
+        vars(self.model).update(model)
+        vars(self.data).update(data)
 
     def prepare_data(self, store: Path) -> None:
-        """Raw files for a model that has been trained are prepared the way that its own were."""
-        if self.kind is None or self.is_prepared:
+        """Prepares raw files under ``store``, and points the DataModule's ``path`` at the result."""
+        raw_format = self._raw_format
+        if raw_format is None or self._is_prepared:
             return
         data = self.data.as_dict()
-        if (self.trained or is_gone(data["path"])) and (own := trained_on(self.kind, data, store, self._own)):
-            self.data.path = own
-            return
-        origin = self._origin if "tokenizer" in data else {}
-        tokenizer = saved_tokenizer(origin)
-        require(
-            tokenizer or not origin or "global_step" in origin or data["tokenizer"] not in (None, "bpe"),
-            f"{self.options.get('init_from')} comes with no tokenizer. Give the one that it was trained with, such as "
-            "--data.tokenizer openai-community/gpt2, or give --data.path its token files.",
-        )
-        relations = origin.get("hyper_parameters", {}).get("relations")
-        self.data.path = prepare_once(self.kind, data, store, tokenizer, relations)
+        folder = None
+        if self.trained or is_missing(data["path"]):
+            folder = training_folder(raw_format, data, store, self._own_checkpoint)
+        if folder is None:
+            options = {name: data[name] for name in raw_format.options if name in data}
+            folder = prepare_once(raw_format, data["path"], options | self._options_from_model(raw_format), store)
+        self.data.path = str(folder)
+
+    def _options_from_model(self, raw_format: RawFormat) -> Options:
+        """Returns what a trained model decides, so that raw files are prepared the way that its own were."""
+        decided: dict[str, Any] = {}
+        for name in raw_format.model_options:
+            if name == "tokenizer":
+                decided[name] = saved_tokenizer(self._trained_checkpoint)
+            else:
+                decided[name] = self._trained_checkpoint.get("hyper_parameters", {}).get(name)
+        if "tokenizer" in decided and not decided["tokenizer"]:
+            are_foreign_weights = self._trained_checkpoint and "global_step" not in self._trained_checkpoint
+            require(
+                not are_foreign_weights or self.data.get("tokenizer") not in (None, "bpe"),
+                f"{self.options.get('init_from')} comes with no tokenizer. Give the one that it was trained with, "
+                "such as --data.tokenizer openai-community/gpt2, or give --data.path its token files.",
+            )
+        return {name: value for name, value in decided.items() if value}

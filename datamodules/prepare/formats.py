@@ -1,0 +1,139 @@
+"""The raw formats of litrig's own DataModules, which are those of ``litrig prepare``."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core.messages import counted, say
+from ...core.raw_data import Meta, Options, RawFormat
+from ...core.run.folder import StrPath
+from ..graphs.store import holds_graphs
+from ..market.shard_catalog import shard_files
+from ..tokens.layouts import holds_tokens
+from . import tables
+from .graphs.dataset import describe_triples, graph_files, prepare_graphs
+from .market.shards import describe_market, prepare_market
+from .midi import pieces
+from .sources import is_url, list_files
+from .text import documents
+from .text.corpus import prepare_text
+
+_SPLIT_OPTIONS = ("val_fraction", "test_fraction")
+_TOKENIZER_OPTIONS = ("tokenizer", "vocab_size")
+
+
+def _by_split(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {split}" for split, count in counts.items())
+
+
+class TextFormat(RawFormat):
+    """Text files, which become token files."""
+
+    name = "text"
+    holds = "tokens"
+    options = (*_TOKENIZER_OPTIONS, *_SPLIT_OPTIONS, "encoding")
+    model_options = ("tokenizer",)
+
+    def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
+        return prepare_text(inputs, out, **options)
+
+    def list_files(self, path: str, options: Options) -> list[str]:
+        return list_files(path, documents.is_text_file, documents.KINDS)
+
+    def is_prepared(self, path: str) -> bool:
+        return not is_url(path) and holds_tokens(Path(path))
+
+    def describe(self, meta: Meta) -> str:
+        vocabulary = f"a vocabulary of {meta['vocab_size']:,}"
+        return f"{counted(meta['documents'], 'document')}, {vocabulary}, and tokens: {_by_split(meta['tokens'])}"
+
+    def settle_options(self, options: Options) -> Options:
+        tokenizer = options.get("tokenizer") or "bpe"
+        vocab_size = options.get("vocab_size") if tokenizer == "bpe" else None
+        return options | {"tokenizer": tokenizer, "vocab_size": vocab_size}
+
+    def unused_options(self, path: str) -> Sequence[str]:
+        # Token files that come with no tokenizer are described by the tokenizer's options.
+        has_tokenizer = Path(path, "tokenizer.json").exists()
+        return [name for name in self.options if has_tokenizer or name not in _TOKENIZER_OPTIONS]
+
+
+class MidiFormat(RawFormat):
+    """MIDI files or the JSB Chorales, which become token files."""
+
+    name = "midi"
+    holds = "tokens"
+    options = _SPLIT_OPTIONS
+
+    def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
+        return pieces.prepare_midi(inputs, out, **options)
+
+    def list_files(self, path: str, options: Options) -> list[str]:
+        return list_files(path, pieces.is_midi_file, pieces.KINDS)
+
+    def is_prepared(self, path: str) -> bool:
+        return not is_url(path) and holds_tokens(Path(path))
+
+    def describe(self, meta: Meta) -> str:
+        return f"pieces: {_by_split(meta['pieces'])}; tokens: {_by_split(meta['tokens'])}"
+
+
+class MarketFormat(RawFormat):
+    """Tables of price bars, which become monthly shards."""
+
+    name = "market"
+    holds = "bars"
+    options = ("timezone",)
+    reads_file_names = True
+
+    def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
+        meta = prepare_market(inputs, out, **options)
+        say(describe_market(meta))
+        return meta
+
+    def list_files(self, path: str, options: Options) -> list[str]:
+        return list_files(path, tables.is_table_file, tables.KINDS)
+
+    def is_prepared(self, path: str) -> bool:
+        return bool(shard_files(path))
+
+    def describe(self, meta: Meta) -> str:
+        return counted(meta["shards"], "monthly shard")
+
+
+class GraphFormat(RawFormat):
+    """Python source, text with triples, or .pt files, which become chain graphs."""
+
+    name = "graphs"
+    holds = "graphs"
+    options = (*_TOKENIZER_OPTIONS, *_SPLIT_OPTIONS, "encoding", "triples")
+    file_options = ("triples",)
+    model_options = ("tokenizer", "relations")
+
+    def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
+        return prepare_graphs(inputs, out, **options)
+
+    def list_files(self, path: str, options: Options) -> list[str]:
+        return graph_files(path, options.get("triples"))
+
+    def is_prepared(self, path: str) -> bool:
+        return not is_url(path) and holds_graphs(Path(path))
+
+    def describe(self, meta: Meta) -> str:
+        return f"graphs, split by {meta['split_by']}: {_by_split(meta['graphs'])}; {describe_triples(meta)}"
+
+    def settle_options(self, options: Options) -> Options:
+        tokenizer = options.get("tokenizer") or None
+        vocab_size = options.get("vocab_size") if tokenizer in ("bpe", None) else None
+        return options | {"tokenizer": tokenizer, "vocab_size": vocab_size}
+
+    def options_for_files(self, files: Sequence[str], options: Options) -> Options:
+        # A .pt file holds ids, so no tokenizer is trained.
+        return options | {"vocab_size": None} if files[0].lower().endswith(".pt") else options
+
+
+TEXT = TextFormat()
+MIDI = MidiFormat()
+MARKET = MarketFormat()
+GRAPHS = GraphFormat()
+BY_NAME = {raw_format.name: raw_format for raw_format in (TEXT, MARKET, GRAPHS, MIDI)}
