@@ -6,6 +6,17 @@ from .conformer import Conformer
 from .gpt import GPT
 from .graphmert import GraphMERT
 from .music import MusicTransformer
+from .options import LanguageModelOptions, TrainingOptions
 from .trntr import TRNTR
 
-__all__ = ["GPT", "TRNTR", "BaseModule", "CausalLM", "Conformer", "GraphMERT", "MusicTransformer"]
+__all__ = [
+    "GPT",
+    "TRNTR",
+    "BaseModule",
+    "CausalLM",
+    "Conformer",
+    "GraphMERT",
+    "LanguageModelOptions",
+    "MusicTransformer",
+    "TrainingOptions",
+]

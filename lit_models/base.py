@@ -1,4 +1,4 @@
-"""What all the models share: optimizer, schedule, clipping, logging and what a checkpoint says about itself."""
+"""The base class of all the models. It has the optimizer, the schedule, gradient clipping and logging."""
 
 import math
 from collections.abc import Mapping
@@ -11,19 +11,23 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 
 from ..core.errors import require, require_positive
+from ..core.lightning_internals import datamodule_of, trainer_of
 from ..core.messages import warn
-from ..core.run.checkpoint import stamp, use_averaged
+from ..core.protocols import DecidesModelSettings
+from ..core.run.checkpoint import Checkpoint, model_info, stamp, use_averaged
 from ..core.run.folder import FORMAT, check_format
 from ..core.steps import closes_step, is_fitting, is_logged
 from .optim.optimizers import build_optimizer, parameters_by_role
 from .optim.schedules import WarmupDecay
+from .options import show_inherited_options
 
 Batch = Mapping[str, Tensor]
-#: Means over a batch. One that is over a varying number of items comes with that number.
+#: Means over a batch, by name. A mean over a varying number of items is given as (mean, number of items).
 TrainingValues = Mapping[str, Tensor | tuple[Tensor, Tensor]]
 
 
 def check_heads(width: int, heads: int, rotary: bool) -> None:
+    """Refuses a width that the heads do not divide. Rotary positions also need an even width for each head."""
     require_positive("model.", heads=heads, width=width)
     require(
         width % (2 * heads if rotary else heads) == 0,
@@ -32,7 +36,9 @@ def check_heads(width: int, heads: int, rotary: bool) -> None:
 
 
 class BaseModule(LightningModule):
-    """Trains ``self.net``. A subclass builds it and ``split_metrics``, and defines :meth:`training_values` and
+    """Trains the network ``self.net``.
+
+    A subclass builds ``self.net`` and ``self.split_metrics``, and defines :meth:`training_values` and
     ``validation_step``.
 
     Args:
@@ -56,14 +62,14 @@ class BaseModule(LightningModule):
         activation_checkpointing: Recompute activations in the backward pass, to save memory.
     """
 
-    #: May differ between the start of a run and its resume.
+    #: The settings that may differ between the start of a run and its resume.
     free_settings: tuple[str, ...] = ("tf32", "compile", "activation_checkpointing")
-    #: May differ with ``allow_changes``. Any other setting makes another model.
+    #: The settings that may differ with ``allow_changes``. A change to any other makes another model.
     tunable_settings: tuple[str, ...] = (
         *("lr", "weight_decay", "beta1", "beta2", "eps", "muon_momentum", "embedding_lr_scale", "head_lr_scale"),
         *("grad_clip", "schedule", "warmup_steps", "warmup_ratio", "min_lr_ratio", "schedule_steps", "dropout"),
     )
-    #: Change what the weights mean without changing their shapes.
+    #: The settings that change what the weights mean without changing their shapes, such as the number of heads.
     architecture_settings: tuple[str, ...] = ()
     #: Another name for ``architecture_settings``. A subclass may define either.
     shapeless_settings: tuple[str, ...] = ()
@@ -71,6 +77,7 @@ class BaseModule(LightningModule):
     has_seen_split = False
 
     net: nn.Module
+    #: Accumulates over the validation or test split. Its ``compute`` returns a dict that has ``loss``.
     split_metrics: Metric
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -78,6 +85,7 @@ class BaseModule(LightningModule):
         if "shapeless_settings" in vars(cls):
             cls.architecture_settings = cls.shapeless_settings
         cls.shapeless_settings = cls.architecture_settings
+        show_inherited_options(cls)
 
     def __init__(
         self,
@@ -117,12 +125,17 @@ class BaseModule(LightningModule):
         self._compiled = False
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
-        """The batch's mean ``loss``, and, when ``logged``, any other means to log under ``train/``."""
+        """Returns the batch's mean ``loss`` and, on a ``logged`` step, any other means to log under ``train/``."""
         raise NotImplementedError
 
     def output_heads(self) -> list[nn.Module]:
-        """The layers that ``head_lr_scale`` applies to and Muon leaves alone."""
+        """Returns the layers that ``head_lr_scale`` applies to, and that Muon leaves to AdamW."""
         return []
+
+    def _data_settings(self) -> Mapping[str, Any]:
+        """Returns the model's arguments as the Trainer's DataModule decides them, for ``setup`` to check."""
+        data = datamodule_of(self.trainer)
+        return data.model_settings if isinstance(data, DecidesModelSettings) else {}
 
     def setup(self, stage: str) -> None:
         if self.hparams["tf32"] and self.trainer.strategy.root_device.type == "cuda":
@@ -133,7 +146,7 @@ class BaseModule(LightningModule):
             self._compiled = True
 
     def compile_training(self) -> None:
-        # In place, which keeps the names in the state dict as they are.
+        """Compiles the network in place, which keeps the names in the state dict as they are."""
         self.net.compile()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -141,16 +154,20 @@ class BaseModule(LightningModule):
         logged = is_logged(self.trainer, step)
         values = self.training_values(batch, logged)
         if logged:
-            for name, value in values.items():
-                if name not in self._step_means:
-                    self._step_means[name] = MeanMetric(nan_strategy="disable").to(self.device)
-                mean, count = value if isinstance(value, tuple) else (value, 1.0)
-                self._step_means[name].update(mean.detach(), count)
+            self._add_to_step_means(values)
             if closes_step(self.trainer, batch_idx):
                 means = {f"train/{name}": mean.compute() for name, mean in self._step_means.items()}
                 self._step_means = {}
                 self._log_at(step, means)
         return cast(Tensor, values["loss"])
+
+    def _add_to_step_means(self, values: TrainingValues) -> None:
+        """Averages over the micro-batches of one optimizer step."""
+        for name, value in values.items():
+            if name not in self._step_means:
+                self._step_means[name] = MeanMetric(nan_strategy="disable").to(self.device)
+            mean, count = value if isinstance(value, tuple) else (value, 1.0)
+            self._step_means[name].update(mean.detach(), count)
 
     def on_train_start(self) -> None:
         self._step_means = {}
@@ -169,7 +186,7 @@ class BaseModule(LightningModule):
         self._log_split("test")
 
     def overlap_with_training(self, split: str) -> str | None:
-        """What to tell the user, if the model was trained on some of this split."""
+        """Returns a warning if the model was trained on some of this split (val or test), and otherwise None."""
         return None
 
     def _log_split(self, split: str) -> None:
@@ -179,11 +196,12 @@ class BaseModule(LightningModule):
             warn(overlap)
         values = {f"{split}/{name}": value for name, value in self.split_metrics.compute().items()}
         self.split_metrics.reset()
-        self._log_at(self.global_step if self.trainer.state.fn == "fit" else None, values)
+        self._log_at(self.global_step if is_fitting(self.trainer) else None, values)
 
     def _log_at(self, step: int | None, values: dict[str, Tensor]) -> None:
+        """Logs the values under an optimizer step, or under no step outside a fit."""
         if step is not None and self.trainer.loggers:
-            # Without it Lightning's loggers file step n under n - 1.
+            # Without a "step" value, Lightning's loggers would record step n as n - 1.
             values = {**values, "step": torch.full((), step, dtype=torch.float32, device=self.device)}
         for name, value in values.items():
             # Every rank already has the same value, so the reduction that Lightning asks for changes nothing.
@@ -197,6 +215,7 @@ class BaseModule(LightningModule):
         # A fused step unscales gradients itself, after the point at which they have to be clipped.
         fused = self.device.type in ("cuda", "cpu") and self.trainer.precision != "16-mixed"
         optimizer = build_optimizer(parameters_by_role(self.net, self.output_heads()), settings, fused)
+        # A resumed run keeps the schedule that it began with, even if max_steps has been raised since.
         if self._schedule_length is None or not self.trainer.ckpt_path:
             self._schedule_length = self._run_length()
         length = settings["schedule_steps"] or self._schedule_length
@@ -220,20 +239,21 @@ class BaseModule(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        """Lightning's own clipping refuses a fused optimizer under any mixed precision."""
+        """Clips the gradients itself, because Lightning refuses to with a fused optimizer in mixed precision."""
         limit = self.hparams["grad_clip"] if gradient_clip_val is None else gradient_clip_val
         if limit:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             clip = nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else nn.utils.clip_grad_norm_
-            clip(parameters, limit, foreach=self.device.type == "cpu" or None)
+            # Left to choose (None), torch takes the faster foreach kernels only on a GPU.
+            clip(parameters, limit, foreach=True if self.device.type == "cpu" else None)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stamp(checkpoint, self)
-        checkpoint["litrig"]["schedule_length"] = self._schedule_length
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        info = stamp(checkpoint, self)
+        info["schedule_length"] = self._schedule_length
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        ours = checkpoint.get("litrig", {})
-        check_format(ours.get("format", FORMAT), "The checkpoint")
-        self._schedule_length = ours.get("schedule_length")
-        if not is_fitting(self._trainer):
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        info = model_info(checkpoint)
+        check_format(info.get("format", FORMAT), "The checkpoint")
+        self._schedule_length = info.get("schedule_length")
+        if not is_fitting(trainer_of(self)):
             use_averaged(checkpoint)

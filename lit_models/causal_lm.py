@@ -1,27 +1,29 @@
-"""Next-token prediction: the loss, metrics and generation of every language model."""
+"""The base class of the language models. It has next-token prediction's loss, metrics and generation."""
 
 from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
 from ..core.tokenizer import IGNORE
 from .base import Batch, TrainingValues
 from .language.metrics import TokenMetrics
 from .language.sampling import sample_tokens
 from .language.tokenized import TokenizedModule
+from .options import TrainingOptions
 
 
 def token_losses(logits: Tensor, targets: Tensor, reduction: str = "none") -> Tensor:
+    """Returns the cross-entropy (batch x time,) of logits (batch, time, vocab_size) and targets (batch, time)."""
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE, reduction=reduction)
 
 
 def token_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Returns the fraction of the scored targets that are the likeliest token."""
     return (logits.argmax(-1) == targets).sum() / (targets != IGNORE).sum()
 
 
@@ -38,31 +40,42 @@ class CausalLM(TokenizedModule):
     """
 
     raw_data = "text"
+    inference_verb = "generate"
+    usage_example = 'litrig generate FOLDER --prompt "Once"'
+    #: The model's own options of the generate verb, which go to :meth:`configure_generation`.
+    generation_settings: tuple[str, ...] = ()
 
     def __init__(
-        self, vocab_size: int | None = None, context: int | None = None, period: int | None = None, **kwargs: Any
+        self,
+        vocab_size: int | None = None,
+        context: int | None = None,
+        period: int | None = None,
+        **kwargs: Unpack[TrainingOptions],
     ) -> None:
         super().__init__(**kwargs)
         if vocab_size is None or context is None:
             raise UserError(f"{type(self).__name__} needs vocab_size and context: pass **datamodule.model_settings.")
         require_positive("model.", vocab_size=vocab_size, context=context, period=period)
-        self.vocab_size, self.context, self.period = vocab_size, context, period or 1
+        self.vocab_size = vocab_size
+        self.context = context
+        self.period = period or 1
         self.split_metrics = TokenMetrics()
-        self._mean_loss: Callable[[Tensor, Tensor, str], Tensor] = token_losses
+        self._loss_function: Callable[[Tensor, Tensor, str], Tensor] = token_losses
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        """Logits (batch, time, vocab_size) for ids (batch, time)."""
+        """Returns the next-token logits (batch, time, vocab_size) for ids (batch, time)."""
         return self.net(input_ids)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        for name, needed in from_datamodule(self.trainer, "model_settings", {}).items():
-            has = self.hparams.get(name) or needed
-            require(has >= needed, f"The data needs a {name} of {needed}, and the model's is {has}. Make them agree.")
+        for name, needed in self._data_settings().items():
+            own = self.hparams.get(name) or needed
+            require(own >= needed, f"The data needs a {name} of {needed}, and the model's is {own}. Make them agree.")
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
-        logits, targets = self.net(batch["input_ids"]), batch["targets"]
-        values = {"loss": self._mean_loss(logits, targets, "mean")}
+        logits = self.net(batch["input_ids"])
+        targets = batch["targets"]
+        values = {"loss": self._loss_function(logits, targets, "mean")}
         if logged:
             values["accuracy"] = token_accuracy(logits, targets)
         return values
@@ -70,20 +83,26 @@ class CausalLM(TokenizedModule):
     def compile_training(self) -> None:
         super().compile_training()
         # Compiled, the loss never holds an fp32 copy of the logits, the largest tensor of a step.
-        self._mean_loss = torch.compile(token_losses)
+        self._loss_function = torch.compile(token_losses)
 
-    def _score(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _losses_and_logits(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns each token's loss (batch, time), and the logits (batch, time, vocab_size)."""
         logits = self.net(batch["input_ids"])
         return token_losses(logits, batch["targets"]).view_as(batch["targets"]), logits
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.split_metrics.update(*self._score(batch), batch["targets"], batch.get("bytes"))
+        losses, logits = self._losses_and_logits(batch)
+        self.split_metrics.update(losses, logits, batch["targets"], batch.get("bytes"))
 
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        """Each window's ``index``, number of scored ``tokens`` and mean ``loss``."""
+        """Returns each window's ``index``, number of scored ``tokens`` and mean ``loss``, each (batch,)."""
+        losses, _ = self._losses_and_logits(batch)
         tokens = (batch["targets"] != IGNORE).sum(-1)
         index = {"index": batch["index"]} if "index" in batch else {}
-        return {**index, "tokens": tokens, "loss": self._score(batch)[0].sum(-1) / tokens}
+        return {**index, "tokens": tokens, "loss": losses.sum(-1) / tokens}
+
+    def configure_generation(self, **settings: Any) -> None:
+        """Applies those of the ``generation_settings`` that the user gave. A model that has any overrides this."""
 
     def generate_ids(
         self,
@@ -97,9 +116,18 @@ class CausalLM(TokenizedModule):
         may_follow: Tensor | None = None,
         end: int | None = None,
     ) -> list[int]:
-        """The ids that follow a prompt of ids, up to any ``end`` id. See :meth:`generate`.
+        """Returns the ids that follow a prompt of ids.
 
-        ``may_follow`` (vocabulary, vocabulary) says at [a, b] whether b may come after a.
+        Args:
+            prompt: One or more ids.
+            max_new_tokens: The most ids to return.
+            temperature: Divides the logits. 0 takes the likeliest token.
+            top_k: Draw among this many of the likeliest tokens.
+            top_p: Draw among the likeliest tokens whose probabilities add up to this.
+            seed: The same seed gives the same ids.
+            use_cache: Keep attention's keys and values, which is faster and gives the same ids.
+            may_follow: Booleans (vocab_size, vocab_size) that say at [a, b] whether b may come after a.
+            end: Stop at this id, and leave it out.
         """
         require(max_new_tokens >= 0, f"--max_new_tokens must not be negative, not {max_new_tokens}.")
         require(
@@ -107,9 +135,20 @@ class CausalLM(TokenizedModule):
             f"The prompt must be one or more ids from 0 to {self.vocab_size - 1}.",
         )
         # A vocabulary padded for speed has ids that stand for nothing.
-        real_ids = self.tokenizer.vocab_size if self.tokenizer else self.vocab_size
-        sampling = temperature, top_k, top_p, seed, use_cache
-        tokens = sample_tokens(self.net, prompt, self.context, real_ids, *sampling, self.period, may_follow)
+        real_vocab_size = self.tokenizer.vocab_size if self.tokenizer else self.vocab_size
+        tokens = sample_tokens(
+            self.net,
+            prompt,
+            self.context,
+            real_vocab_size,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            use_cache=use_cache,
+            period=self.period,
+            may_follow=may_follow,
+        )
         was_training = self.net.training
         self.net.eval()
         try:
@@ -119,7 +158,7 @@ class CausalLM(TokenizedModule):
             self.net.train(was_training)
 
     def generate(self, prompt: str = "", max_new_tokens: int = 500, **sampling: Any) -> str:
-        """The prompt and its continuation, which may run past the context.
+        """Returns the prompt and its continuation, which may run past the context.
 
         Args:
             prompt: Text to continue. With none, the model starts a document or a line.
@@ -133,5 +172,5 @@ class CausalLM(TokenizedModule):
                 "Name the one that made them with --tokenizer. In Python, generate_ids needs none."
             )
         ids = tokenizer.encode(prompt).tolist()
-        opening = tokenizer.vocabulary.get("\n", 0) if tokenizer.separator is None else tokenizer.separator
-        return tokenizer.decode(ids + self.generate_ids(ids or [opening], max_new_tokens, **sampling))
+        start_token = tokenizer.vocabulary.get("\n", 0) if tokenizer.separator is None else tokenizer.separator
+        return tokenizer.decode(ids + self.generate_ids(ids or [start_token], max_new_tokens, **sampling))

@@ -1,19 +1,31 @@
 """The financial Conformer."""
 
+import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
+from ..core.lightning_internals import datamodule_of
+from ..core.protocols import SplitsByTime
+from ..core.run.checkpoint import Checkpoint, model_info, stamp
 from .base import BaseModule, Batch, TrainingValues, check_heads
 from .forecast.metrics import ForecastMetrics
 from .forecast.table import forecast_table
 from .nets.conformer import ConformerNet
+from .options import TrainingOptions
+
+#: The names of a bar's features, in the order in which ``MarketShards`` gives them.
+FEATURE_NAMES = (
+    *("return", "direction", "open", "high", "low", "volatility", "volume"),
+    *("gap", "time_sin", "time_cos", "masked"),
+)
+#: The settings that another program needs to compute the features and to read the outputs.
+_FEATURE_SETTINGS = ("lookback", "horizons", "bar_seconds", "max_move", "scale_targets")
 
 
 class Conformer(BaseModule):
@@ -32,7 +44,7 @@ class Conformer(BaseModule):
         huber_delta: Where the Huber loss turns linear; by default 1 for scaled targets and 0.01 for raw ones.
         zero_is_down: Count an unchanged price as a fall. By default it is left out of the direction's loss and
             accuracy, because "always down" would then score far above a half.
-        features: Features of a bar. The command line takes this and the rest below from the data.
+        features: Features of a bar. The command line takes this and the next four from the data.
         lookback: Bars in a window.
         horizons: How many bars ahead each forecast lies.
         bar_seconds: The size of the bars, which forecasts check.
@@ -40,10 +52,12 @@ class Conformer(BaseModule):
     """
 
     raw_data = "market"
+    inference_verb = "forecast"
+    usage_example = "litrig forecast FOLDER bars.csv"
     architecture_settings = ("heads", "horizons", "scale_targets")
     tunable_settings = (*BaseModule.tunable_settings, "direction_weight", "huber_delta")
     net: ConformerNet
-    root_horizons: Tensor
+    sqrt_horizons: Tensor
 
     def __init__(
         self,
@@ -62,7 +76,7 @@ class Conformer(BaseModule):
         horizons: Sequence[int] | None = None,
         bar_seconds: float | None = None,
         max_move: float | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TrainingOptions],
     ) -> None:
         super().__init__(**kwargs)
         if features is None or lookback is None or not horizons:
@@ -70,13 +84,23 @@ class Conformer(BaseModule):
         require_positive("model.", layers=layers, inner=inner, huber_delta=huber_delta)
         require(kernel > 0 and kernel % 2, f"--model.kernel must be odd, not {kernel}.")
         check_heads(width, heads, rotary=True)
-        self.horizons = self.hparams["horizons"] = list(horizons)
+        self.horizons = list(horizons)
+        self.hparams["horizons"] = self.horizons
         self._trained_until: int | None = None
         self.huber_delta = huber_delta or (1.0 if scale_targets else 0.01)
-        shape = layers, heads, width, inner or 4 * width, kernel
-        recompute = self.hparams["activation_checkpointing"]
-        self.net = ConformerNet(features, lookback, len(horizons), *shape, dropout, recompute)
-        self.register_buffer("root_horizons", torch.tensor(self.horizons).sqrt(), persistent=False)
+        self.net = ConformerNet(
+            features,
+            lookback,
+            len(horizons),
+            layers,
+            heads,
+            width,
+            inner or 4 * width,
+            kernel,
+            dropout,
+            recompute=self.hparams["activation_checkpointing"],
+        )
+        self.register_buffer("sqrt_horizons", torch.tensor(self.horizons).sqrt(), persistent=False)
         self.split_metrics = ForecastMetrics(self.horizons, direction_weight)
 
     def output_heads(self) -> list[nn.Module]:
@@ -84,21 +108,24 @@ class Conformer(BaseModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        for name, given in from_datamodule(self.trainer, "model_settings", {}).items():
+        for name, given in self._data_settings().items():
             own = self.hparams.get(name)
-            fix = (
-                "Give bars of that size" if name == "bar_seconds" else f"Give --data.{name} {str(own).replace(' ', '')}"
-            )
+            as_typed = str(own).replace(" ", "")
+            fix = "Give bars of that size" if name == "bar_seconds" else f"Give --data.{name} {as_typed}"
             require(own in (None, given), f"The data has {name} {given}, and the model {own}. {fix}.")
         if stage == "fit":
-            self._trained_until = self._span("train")[1]
+            _, self._trained_until = self._time_span("train")
 
-    def _span(self, split: str) -> tuple[int | None, int | None]:
-        return from_datamodule(self.trainer, "spans", {}).get(split, (None, None))
+    def _time_span(self, split: str) -> tuple[int | None, int | None]:
+        """Returns where the split starts and ends, in Unix milliseconds, if the DataModule says."""
+        data = datamodule_of(self.trainer)
+        spans = data.spans if isinstance(data, SplitsByTime) else {}
+        return spans.get(split, (None, None))
 
     def overlap_with_training(self, split: str) -> str | None:
-        """The default cut-offs move when shards are added, and could slide back over the training bars."""
-        start, until = self._span(split)[0], self._trained_until
+        """Warns when the split starts inside the training data. The default cut-offs move when shards are added."""
+        start, _ = self._time_span(split)
+        until = self._trained_until
         if start is None or until is None or start >= until:
             return None
         end_of_training = datetime.fromtimestamp(until / 1000, UTC).strftime("%Y-%m-%dT%H:%M")
@@ -107,30 +134,46 @@ class Conformer(BaseModule):
             f"Give --data.val_start {end_of_training} or later, and a --data.test_start after that."
         )
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint["litrig"]["trained_until"] = self._trained_until
+        stamp(checkpoint, self)["trained_until"] = self._trained_until
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._trained_until = checkpoint.get("litrig", {}).get("trained_until")
+        self._trained_until = model_info(checkpoint).get("trained_until")
 
     def forward(self, features: Tensor, volatility: Tensor) -> tuple[Tensor, Tensor]:
-        """Log returns and logits of a rise, each (batch, horizons), for features (batch, lookback, features)."""
-        outputs, logits = self.net(features)
-        return outputs * self._unit(volatility), logits
+        """Returns the log returns and the logits of a rise, each (batch, horizons).
 
-    def _unit(self, volatility: Tensor) -> Tensor | float:
-        return volatility[:, None] * self.root_horizons if self.hparams["scale_targets"] else 1.0
+        ``features`` is (batch, lookback, features), and ``volatility`` is (batch,).
+        """
+        outputs, logits = self.net(features)
+        return outputs * self._output_unit(volatility), logits
+
+    def _expected_move(self, volatility: Tensor) -> Tensor:
+        """Returns the standard deviation (batch, horizons) of a random walk with this volatility (batch,) per bar."""
+        return volatility[:, None] * self.sqrt_horizons
+
+    def _output_unit(self, volatility: Tensor) -> Tensor | float:
+        """Returns the log return that a network output of 1 stands for."""
+        return self._expected_move(volatility) if self.hparams["scale_targets"] else 1.0
 
     def score(self, batch: Batch) -> dict[str, Tensor]:
-        """Each window's and horizon's forecast and losses, whether its direction counts, and whether it was right."""
+        """Returns these values for each window and horizon, each (batch, horizons).
+
+        - ``forecast``: the forecast log return.
+        - ``scale``: the size of a typical move, from the past volatility.
+        - ``huber`` and ``bce``: the losses of the return and of the direction.
+        - ``moves``: whether the direction is scored.
+        - ``right``: whether it is scored and was forecast correctly.
+        """
         outputs, logits = self.net(batch["features"])
-        unit, returns = self._unit(batch["volatility"]), batch["returns"]
+        unit = self._output_unit(batch["volatility"])
+        returns = batch["returns"]
         moves = batch["known"] if self.hparams["zero_is_down"] else batch["known"] & (returns != 0)
         return {
             "forecast": outputs * unit,
-            "scale": batch["volatility"][:, None] * self.root_horizons,
+            "scale": self._expected_move(batch["volatility"]),
             "huber": F.huber_loss(outputs, returns / unit, reduction="none", delta=self.huber_delta),
             "bce": F.binary_cross_entropy_with_logits(logits, (returns > 0).float(), reduction="none"),
             "moves": moves,
@@ -138,32 +181,39 @@ class Conformer(BaseModule):
         }
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
-        scored, known = self.score(batch), batch["known"]
-        moves = scored["moves"]
-        huber = (scored["huber"] * known).sum() / known.sum().clamp_min(1)
-        bce = (scored["bce"] * moves).sum() / moves.sum().clamp_min(1)
-        values: dict[str, Tensor | tuple[Tensor, Tensor]] = {"loss": huber + self.hparams["direction_weight"] * bce}
+        scores = self.score(batch)
+        known = batch["known"]
+        moves = scores["moves"]
+        return_loss = (scores["huber"] * known).sum() / known.sum().clamp_min(1)
+        direction_loss = (scores["bce"] * moves).sum() / moves.sum().clamp_min(1)
+        loss = return_loss + self.hparams["direction_weight"] * direction_loss
+        values: dict[str, Tensor | tuple[Tensor, Tensor]] = {"loss": loss}
         if logged:
-            values |= {"return_loss": huber, "direction_loss": bce}
-            for horizon, right, count in zip(self.horizons, scored["right"].sum(0), moves.sum(0), strict=True):
-                values[f"direction_acc/{horizon}"] = right / count.clamp_min(1), count
+            values |= {"return_loss": return_loss, "direction_loss": direction_loss}
+            for horizon, correct, count in zip(self.horizons, scores["right"].sum(0), moves.sum(0), strict=True):
+                values[f"direction_acc/{horizon}"] = correct / count.clamp_min(1), count
         return values
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.split_metrics.update(batch, self.score(batch))
 
     def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Any]:
-        """Each window's ``ticker`` and ``timestamp``, and each horizon's ``return/h`` and ``p_rise/h``."""
+        """Returns each window's ``ticker`` and ``timestamp``, and each horizon's ``return/h`` and ``p_rise/h``."""
         returns, logits = self(batch["features"], batch["volatility"])
         columns = {}
         if "ticker" in batch:
             columns = {"ticker": batch["ticker"], "timestamp": batch["time"].cpu().numpy().astype("datetime64[ms]")}
-        for number, horizon in enumerate(self.horizons):
-            columns |= {
-                f"return/{horizon}": returns[:, number].expm1(),
-                f"p_rise/{horizon}": logits[:, number].sigmoid(),
-            }
+        for index, horizon in enumerate(self.horizons):
+            columns[f"return/{horizon}"] = returns[:, index].expm1()
+            columns[f"p_rise/{horizon}"] = logits[:, index].sigmoid()
         return columns
 
     def describe_metrics(self, results: Mapping[str, float]) -> str:
+        """Returns the results of validate or test as tables by horizon, beside their baselines."""
         return forecast_table(results, self.horizons)
+
+    @classmethod
+    def export_files(cls, settings: Mapping[str, Any]) -> dict[str, str]:
+        """Returns features.json, which tells other programs what the network's input is."""
+        features = {"features": FEATURE_NAMES} | {name: settings.get(name) for name in _FEATURE_SETTINGS}
+        return {"features.json": json.dumps(features, indent=1) + "\n"}

@@ -1,13 +1,18 @@
-"""GPT."""
+"""GPT, a decoder-only transformer in GPT-2's form or a modern one."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.errors import require, require_positive
+from ..core.model_protocols import TransformersModel
+from ..core.tokenizer import Tokenizer
 from .base import check_heads
 from .causal_lm import CausalLM
+from .language import gpt2_layout
 from .nets.gpt import GPTNet
+from .options import LanguageModelOptions
 
 
 class GPT(CausalLM):
@@ -23,7 +28,7 @@ class GPT(CausalLM):
         bias: Give linear layers and LayerNorms biases; by default only in the gpt2 form.
         gelu: The gpt2 form's activation: GPT-2's tanh approximation, or exact as in nanoGPT.
         dropout: Dropout on embeddings, attention weights and block outputs.
-        ngram_order: Above 1, each place also gets embeddings of its last 2 to ngram_order tokens.
+        ngram_order: Above 1, each position also gets embeddings of its last 2 to ngram_order tokens.
         ngram_buckets: Rows of the table that those n-grams are hashed into.
     """
 
@@ -42,7 +47,7 @@ class GPT(CausalLM):
         dropout: float = 0.0,
         ngram_order: int = 1,
         ngram_buckets: int = 8192,
-        **kwargs: Any,
+        **kwargs: Unpack[LanguageModelOptions],
     ) -> None:
         super().__init__(**kwargs)
         modern = form == "modern"
@@ -69,3 +74,24 @@ class GPT(CausalLM):
 
     def output_heads(self) -> list[nn.Module]:
         return [self.net.head]
+
+    @classmethod
+    def to_transformers(
+        cls, state_dict: Mapping[str, Tensor], settings: Mapping[str, Any], tokenizer: Tokenizer | None
+    ) -> TransformersModel | None:
+        """Returns the model as transformers' GPT-2, if it has that form and no n-gram table."""
+        # A subclass may have other layers, or compute something else with the same ones.
+        if cls is not GPT or settings["form"] != "gpt2" or settings["ngram_order"] != 1:
+            return None
+        config = gpt2_layout.transformers_config(settings, tokenizer.separator if tokenizer else None)
+        model = TransformersModel(gpt2_layout.to_gpt2(state_dict), config)
+        if tokenizer:
+            model.files["tokenizer_config.json"] = gpt2_layout.tokenizer_config(tokenizer, settings["context"])
+        return model
+
+    @classmethod
+    def from_transformers(cls, weights: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Returns the state dict from which :meth:`to_transformers` made these weights."""
+        if settings["bias"] is False:
+            weights = {name: weight for name, weight in weights.items() if not name.endswith(".bias")}
+        return gpt2_layout.from_gpt2(weights, "the export")

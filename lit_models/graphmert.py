@@ -1,24 +1,50 @@
-"""GraphMERT."""
+"""GraphMERT, a masked language model of text and knowledge-graph triples.
+
+MLM is masked language modelling, on the text. MNM is masked node modelling, on the triples' relations and tails.
+:mod:`.nets.graphmert` explains the graphs and their batches.
+"""
 
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..core.chain_graph import RANKED
-from ..core.datamodule import from_datamodule
 from ..core.errors import UserError, require, require_positive
 from ..core.messages import warn
 from ..core.tokenizer import IGNORE, Tokenizer
 from .base import Batch, TrainingValues, check_heads
-from .graph.metrics import GraphMetrics, Sums, graph_table, ranking_sums, summed
+from .graph.metrics import COPY, FREQUENT, MODEL, GraphMetrics, Sums, graph_table, ranking_sums, sum_and_count
 from .graph.roberta import Roberta
 from .graph.tails import likeliest_tails, tail_losses
 from .language.tokenized import TokenizedModule
 from .nets.graph_heads import GraphMERTNet
 from .nets.graphmert import HGAT, DecayMask, GraphEncoder, is_root, take_rows
+from .options import TrainingOptions
+
+
+def _encoder_shape(
+    pretrained: str | None, pretrained_shape: dict[str, Any] | None, given: Mapping[str, int | None], vocab_size: int
+) -> dict[str, Any]:
+    """Returns the encoder's sizes: the pretrained model's if there is one, else those given or the paper's."""
+    shape = pretrained_shape
+    if not shape:
+        width = given["width"] or 512
+        shape = {
+            "layers": given["layers"] or 12,
+            "heads": given["heads"] or 8,
+            "width": width,
+            "inner": given["inner"] or 4 * width,
+            "vocab_size": vocab_size,
+            "eps": 1e-5,
+        }
+    for name, value in given.items():
+        require(value in (None, shape[name]), f"{pretrained} has {name} {shape[name]}. Give --model.{name} null.")
+    require(vocab_size <= shape["vocab_size"], f"The data is not of {pretrained}'s tokenizer. Prepare it with that.")
+    check_heads(shape["width"], shape["heads"], rotary=False)
+    return shape
 
 
 class GraphMERT(TokenizedModule):
@@ -31,11 +57,11 @@ class GraphMERT(TokenizedModule):
         width: Size of the residual stream; 512 by default.
         inner: Hidden size of the feed-forward layers; 4 x width by default.
         dropout: Dropout on embeddings and on each sublayer's output.
-        hgat: Fuse each leaf with its head's tokens through H-GAT.
+        hgat: Fuse each leaf with its head's tokens through H-GAT, a graph attention layer.
         hgat_dropout: Dropout on H-GAT's output.
         decay: Multiply attention's logits by a mask that decays with the distance in the graph.
         decay_rate: The base of that decay.
-        mlm_weight: The loss is this times MLM, plus the rest of 1 times MNM.
+        mlm_weight: The loss is mlm_weight x the text's loss (MLM) + (1 - mlm_weight) x the triples' loss (MNM).
         span_boundary: Add SpanBERT's boundary loss to MLM.
         copy_from_text: Let a predicted tail copy tokens from the text, as well as take them from the vocabulary.
         vocab_size: Number of token ids. The command line takes this and the next two from the data.
@@ -45,6 +71,8 @@ class GraphMERT(TokenizedModule):
     """
 
     raw_data = "graphs"
+    inference_verb = "complete"
+    usage_example = "litrig complete FOLDER --text TEXT --head WORD --relation NAME"
     architecture_settings = ("heads", "relations", "decay_rate")
     tunable_settings = (*TokenizedModule.tunable_settings, "mlm_weight", "hgat_dropout")
     net: GraphMERTNet
@@ -68,7 +96,7 @@ class GraphMERT(TokenizedModule):
         relations: Sequence[str] | None = None,
         mnm: Literal["relation", "tail", "both"] | None = None,
         pretrained_shape: dict[str, Any] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TrainingOptions],
     ) -> None:
         super().__init__(**kwargs)
         if vocab_size is None or not relations or mnm not in ("relation", "tail", "both"):
@@ -78,41 +106,42 @@ class GraphMERT(TokenizedModule):
         require(0 <= hgat_dropout < 1, "--model.hgat_dropout must be at least 0 and below 1.")
         given = {"layers": layers, "heads": heads, "width": width, "inner": inner}
         require_positive("model.", vocab_size=vocab_size, **given)
-        source = Roberta(str(pretrained)) if pretrained and not pretrained_shape else None
-        shape = source.shape if source else pretrained_shape
-        if not shape:
-            shape = {"layers": layers or 12, "heads": heads or 8, "width": width or 512}
-            shape |= {"inner": inner or 4 * shape["width"], "vocab_size": vocab_size, "eps": 1e-5}
-        for name, value in given.items():
-            require(value in (None, shape[name]), f"{pretrained} has {name} {shape[name]}. Give --model.{name} null.")
-        require(
-            vocab_size <= shape["vocab_size"], f"The data is not of {pretrained}'s tokenizer. Prepare it with that."
-        )
-        check_heads(shape["width"], shape["heads"], rotary=False)
+        # With a pretrained_shape the weights come from a checkpoint, so the pretrained model is not needed.
+        roberta = Roberta(str(pretrained)) if pretrained and not pretrained_shape else None
+        shape = _encoder_shape(pretrained, roberta.shape if roberta else pretrained_shape, given, vocab_size)
         self.relations = list(relations)
         self.hparams.update(pretrained=pretrained and str(pretrained), relations=self.relations)
         self.hparams.update({name: shape[name] for name in given})
         self.hparams["pretrained_shape"] = shape if pretrained else None
 
+        relation_ids = len(relations) + 1  # the last id stands for a masked relation
         encoder = GraphEncoder(
-            relations=len(relations) + 1,
-            hgat=HGAT(len(relations) + 1, shape["width"], hgat_dropout) if hgat else None,
-            # Pretrained attention does not survive the mask, so its gate then opens from nothing.
+            relations=relation_ids,
+            hgat=HGAT(relation_ids, shape["width"], hgat_dropout) if hgat else None,
+            # The full mask would ruin pretrained attention, so the gate that blends it in then starts at 0.
             decay=DecayMask(decay_rate, gate=0.0 if pretrained else 1.0) if decay else None,
             dropout=dropout,
             recompute=self.hparams["activation_checkpointing"],
             **shape,
         )
-        hidden_relations = None if mnm == "tail" else len(relations)
         self.net = GraphMERTNet(
-            encoder, hidden_relations, mnm != "relation", copy_from_text, span_boundary, shape["eps"]
+            encoder,
+            relations=None if mnm == "tail" else len(relations),
+            tails=mnm != "relation",
+            copy=copy_from_text,
+            boundaries=span_boundary,
+            eps=shape["eps"],
         )
-        if source:
-            source.copy_into(self.net)
-            self.tokenizer = Tokenizer.find(source.name)
-        self._weights = dict.fromkeys(("mlm_loss", "boundary_loss"), mlm_weight)
-        self._weights |= dict.fromkeys(("relation_loss", "tail_loss"), 1 - mlm_weight)
-        self.split_metrics = GraphMetrics(len(relations), self._weights)
+        if roberta:
+            roberta.copy_into(self.net)
+            self.tokenizer = Tokenizer.find(roberta.name)
+        self._loss_weights = {
+            "mlm_loss": mlm_weight,
+            "boundary_loss": mlm_weight,
+            "relation_loss": 1 - mlm_weight,
+            "tail_loss": 1 - mlm_weight,
+        }
+        self.split_metrics = GraphMetrics(len(relations), self._loss_weights)
 
     @classmethod
     def complete_arguments(
@@ -131,12 +160,12 @@ class GraphMERT(TokenizedModule):
             model["pretrained_shape"] = None
 
     def output_heads(self) -> list[nn.Module]:
-        heads = self.net.relation_head, self.net.tail_head and self.net.tail_head.choice
+        heads = [self.net.relation_head, self.net.tail_head.choice if self.net.tail_head else None]
         return [head for head in heads if head is not None]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        data = from_datamodule(self.trainer, "model_settings", {})
+        data = self._data_settings()
         require(
             data.get("relations", self.relations) == self.relations,
             f"The data has the relations {data.get('relations')}, and the model {self.relations}. "
@@ -146,59 +175,78 @@ class GraphMERT(TokenizedModule):
         require(data.get("mnm", mnm) == mnm, f"The model's mnm is {mnm}, and the data's is not. Give --data.mnm {mnm}.")
 
     def forward(self, batch: Batch) -> Tensor:
-        """The states (slots, width) of a batch's live slots."""
+        """Returns the encoder's states (rows, width), one for each token of the batch's texts and tails."""
         return self.net(batch)
 
     def _score(self, states: Tensor, batch: Batch) -> tuple[Sums, Tensor | None]:
-        """Each loss and accuracy as a sum and a count, and the guesses at the hidden relations."""
-        net, targets, guesses = self.net, batch["mlm_targets"], None
+        """Returns each loss and accuracy as a sum and a count, and the predicted ids of the masked relations."""
+        net = self.net
+        tokens = batch["mlm_targets"]
         logits = net.vocabulary_logits(net.token_head(take_rows(states, batch["mlm_rows"])))
-        sums = {"mlm_loss": summed(F.cross_entropy(logits, targets, reduction="none"))}
-        sums["token_accuracy"] = summed(logits.argmax(-1) == targets)
+        sums = {
+            "mlm_loss": sum_and_count(F.cross_entropy(logits, tokens, reduction="none")),
+            "token_accuracy": sum_and_count(logits.argmax(-1) == tokens),
+        }
         if net.boundary_head is not None:
             logits = net.vocabulary_logits(net.boundary_head(take_rows(states, batch["borders"]), batch["span_places"]))
-            sums["boundary_loss"] = summed(F.cross_entropy(logits, targets, reduction="none"))
+            sums["boundary_loss"] = sum_and_count(F.cross_entropy(logits, tokens, reduction="none"))
+        predicted_relations = None
         if net.relation_head is not None:
-            logits, targets = net.relation_head(take_rows(states, batch["relation_rows"])), batch["relation_targets"]
-            guesses = logits.argmax(-1)
-            sums["relation_loss"] = summed(F.cross_entropy(logits.float(), targets, reduction="none"))
-            sums["relation_accuracy"] = summed(guesses == targets)
+            relations = batch["relation_targets"]
+            logits = net.relation_head(take_rows(states, batch["relation_rows"]))
+            predicted_relations = logits.argmax(-1)
+            sums["relation_loss"] = sum_and_count(F.cross_entropy(logits.float(), relations, reduction="none"))
+            sums["relation_accuracy"] = sum_and_count(predicted_relations == relations)
         if net.tail_head is not None:
-            losses = tail_losses(net, net.hidden_tails(states, batch), batch["tail_targets"])
-            sums["tail_loss"] = summed(losses, (batch["tail_targets"] != IGNORE).sum())
-        return sums, guesses
+            losses = tail_losses(net, net.masked_tails(states, batch), batch["tail_targets"])
+            sums["tail_loss"] = sum_and_count(losses, count=(batch["tail_targets"] != IGNORE).sum())
+        return sums, predicted_relations
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         sums, _ = self._score(self.net(batch), batch)
-        means = {name: (total / count.clamp_min(1), count) for name, (total, count) in sums.items()}
-        loss = torch.stack([weight * means[name][0] for name, weight in self._weights.items() if name in means]).sum()
-        return {"loss": loss, **(means if logged else {})}
+        means = {name: total / count.clamp_min(1) for name, (total, count) in sums.items()}
+        loss = torch.stack([weight * means[name] for name, weight in self._loss_weights.items() if name in means]).sum()
+        values: dict[str, Tensor | tuple[Tensor, Tensor]] = {"loss": loss}
+        if logged:
+            values |= {name: (means[name], count) for name, (_, count) in sums.items()}
+        return values
 
     def likeliest_tails(self, states: Tensor, batch: Batch, count: int = RANKED) -> tuple[Tensor, Tensor]:
-        """For each hidden tail: tokens (tails, count, 7), padded with -100, and probabilities (tails, count)."""
-        special = self.tokenizer.special if self.tokenizer else []
-        unused = range(self.hparams["vocab_size"], len(self.net.token_bias))
-        return likeliest_tails(self.net, self.net.hidden_tails(states, batch), [*special, *unused], count)
+        """Returns the ``count`` likeliest completions of each masked tail, best first.
+
+        They come as tokens (tails, count, 7), padded with -100, and probabilities (tails, count).
+        """
+        special_ids = self.tokenizer.special if self.tokenizer else []
+        # A pretrained model may have more embeddings than its tokenizer has tokens.
+        unused_ids = range(self.hparams["vocab_size"], len(self.net.token_bias))
+        return likeliest_tails(self.net, self.net.masked_tails(states, batch), [*special_ids, *unused_ids], count)
+
+    def _tail_ranks(self, states: Tensor, batch: Batch) -> Tensor:
+        """Returns each true tail's rank (tails,) among the likeliest, counted from 1, or 0 if it is not among them."""
+        candidates, _ = self.likeliest_tails(states, batch)
+        is_match = (candidates == batch["tail_targets"][:, None]).all(-1)
+        return (is_match.long().argmax(1) + 1) * is_match.any(1)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        """Scores the model, and beside it the baselines, whose answers come with the batch."""
         states = self.net(batch)
-        scored, guesses = self._score(states, batch)
-        sums = {**scored, "frequent/token_accuracy": summed(batch["mlm_targets"] == batch["frequent_token"])}
+        sums, predicted_relations = self._score(states, batch)
+        sums[f"{FREQUENT}token_accuracy"] = sum_and_count(batch["mlm_targets"] == batch["frequent_token"])
         if self.net.tail_head is not None:
-            is_right = (self.likeliest_tails(states, batch)[0] == batch["tail_targets"][:, None]).all(-1)
-            sums |= ranking_sums("", (is_right.long().argmax(1) + 1) * is_right.any(1))
-            for rule in ("frequent", "copy"):
-                sums |= ranking_sums(f"{rule}/", batch[f"{rule}_ranks"])
-        if guesses is None:
+            sums |= ranking_sums(MODEL, self._tail_ranks(states, batch))
+            sums |= ranking_sums(FREQUENT, batch["frequent_ranks"])
+            sums |= ranking_sums(COPY, batch["copy_ranks"])
+        if predicted_relations is None:
             self.split_metrics.update(sums)
             return
-        relations, frequent = batch["relation_targets"], batch["frequent_relation"].expand_as(guesses)
-        sums["frequent/relation_accuracy"] = summed(relations == frequent)
-        self.split_metrics.update(sums, relations, {"": guesses, "frequent/": frequent})
+        relations = batch["relation_targets"]
+        most_frequent = batch["frequent_relation"].expand_as(relations)
+        sums[f"{FREQUENT}relation_accuracy"] = sum_and_count(relations == most_frequent)
+        self.split_metrics.update(sums, relations, {MODEL: predicted_relations, FREQUENT: most_frequent})
 
     def on_validation_epoch_end(self) -> None:
-        hid_nothing = self.split_metrics.compute().keys().isdisjoint(("relation_loss", "tail_loss"))
-        if hid_nothing and self.trainer.is_global_zero and not self.trainer.sanity_checking:
+        masked_no_triple = self.split_metrics.compute().keys().isdisjoint(("relation_loss", "tail_loss"))
+        if masked_no_triple and self.trainer.is_global_zero and not self.trainer.sanity_checking:
             warn(
                 "Validation hid no relation and no tail, so val/loss is of the text alone, and looks better than it "
                 "is. Give more triples, or hold out a larger share."
@@ -206,10 +254,11 @@ class GraphMERT(TokenizedModule):
         super().on_validation_epoch_end()
 
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        """Each graph's ``index``, ``source`` and ``line``, and its ``embedding``: the mean state of its roots."""
+        """Returns each graph's ``index``, ``source``, ``line`` and ``embedding``, the mean state of its text."""
         grid = batch["grid"]
-        roots = is_root(grid, batch["slots"])[..., None]
-        embeddings = (take_rows(self.net(batch), grid) * roots).sum(1) / roots.sum(1)
-        return {**{name: batch[name] for name in ("index", "source", "line") if name in batch}, "embedding": embeddings}
+        is_text = is_root(grid, batch["slots"])[..., None]
+        embeddings = (take_rows(self.net(batch), grid) * is_text).sum(1) / is_text.sum(1)
+        labels = {name: batch[name] for name in ("index", "source", "line") if name in batch}
+        return {**labels, "embedding": embeddings}
 
     describe_metrics = staticmethod(graph_table)

@@ -1,6 +1,6 @@
 """The Music Transformer."""
 
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 from torch import nn
 
@@ -8,12 +8,13 @@ from ..core.errors import require, require_positive
 from .base import check_heads
 from .causal_lm import CausalLM
 from .nets.music import MusicNet
+from .options import LanguageModelOptions
 
 
 class MusicTransformer(CausalLM):
     """A language model of music events, with relative attention.
 
-    Where the data fixes a ``period``, each place also gets an embedding of where in the beat it is.
+    Where the data fixes a ``period``, each position also gets an embedding of where in the beat it is.
 
     Args:
         layers: Number of blocks.
@@ -22,11 +23,12 @@ class MusicTransformer(CausalLM):
         inner: Hidden size of the feed-forward layers; 4 x width by default.
         positions: relative is the paper's, by skewing; rotary is faster; absolute is a learned table.
         max_distance: Relative positions further back than this share one embedding; half the context by default.
-        recent_tokens: Each place also gets embeddings of this many tokens before it, one table for each distance.
+        recent_tokens: Each position also gets embeddings of this many earlier tokens, one table for each distance.
         dropout: Dropout on embeddings and block outputs.
     """
 
     raw_data = "midi"
+    usage_example = "litrig generate FOLDER --out piece.mid"
     architecture_settings = ("heads", "positions")
     net: MusicNet
 
@@ -40,7 +42,7 @@ class MusicTransformer(CausalLM):
         max_distance: int | None = None,
         recent_tokens: int = 0,
         dropout: float = 0.0,
-        **kwargs: Any,
+        **kwargs: Unpack[LanguageModelOptions],
     ) -> None:
         super().__init__(**kwargs)
         require(
@@ -61,7 +63,7 @@ class MusicTransformer(CausalLM):
             self.period,
             recent_tokens,
             dropout,
-            self.hparams["activation_checkpointing"],
+            recompute=self.hparams["activation_checkpointing"],
         )
 
     def output_heads(self) -> list[nn.Module]:

@@ -1,6 +1,6 @@
 """TRNTR, a recursive language model."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import nn
@@ -8,11 +8,12 @@ from torch import nn
 from ..core.errors import require, require_positive
 from .base import Batch, TrainingValues, check_heads
 from .causal_lm import CausalLM, token_accuracy
-from .nets.trntr import TRNTRNet
+from .nets.trntr import Depth, TRNTRNet
+from .options import LanguageModelOptions
 
 
 class TRNTR(CausalLM):
-    """One small network f, applied again and again to an answer y and a latent z, given the embedded input x.
+    """Applies one small network f again and again to an answer y and a latent z, given the embedded input x.
 
     Args:
         layers: Blocks in f.
@@ -27,6 +28,7 @@ class TRNTR(CausalLM):
     """
 
     architecture_settings = ("heads", "recursion")
+    generation_settings = ("cycles", "latent_steps", "supervision_steps")
     net: TRNTRNet
 
     def __init__(
@@ -40,7 +42,7 @@ class TRNTR(CausalLM):
         supervision_steps: int = 2,
         recursion: bool = True,
         dropout: float = 0.0,
-        **kwargs: Any,
+        **kwargs: Unpack[LanguageModelOptions],
     ) -> None:
         super().__init__(**kwargs)
         require_positive("model.", layers=layers, inner=inner)
@@ -53,29 +55,33 @@ class TRNTR(CausalLM):
             heads,
             width,
             inner or 8 * width // 3,
-            (cycles, latent_steps, supervision_steps) if recursion else None,
+            Depth(cycles, latent_steps, supervision_steps) if recursion else None,
             dropout,
-            self.hparams["activation_checkpointing"],
+            recompute=self.hparams["activation_checkpointing"],
         )
 
     def set_depth(
         self, cycles: int | None = None, latent_steps: int | None = None, supervision_steps: int | None = None
     ) -> None:
-        """Recurse more or less from now on, to trade time for loss. What is left out stays as it is."""
+        """Changes the depth of the recursion, to trade time for loss. A setting that is not given stays as it is."""
         require(self.net.depth, "This model was trained with no recursion, so it has no depth to change.")
         given = {"cycles": cycles, "latent_steps": latent_steps, "supervision_steps": supervision_steps}
         require_positive("", **given)
         self.hparams.update({name: value for name, value in given.items() if value is not None})
-        self.net.depth = self.hparams["cycles"], self.hparams["latent_steps"], self.hparams["supervision_steps"]
+        self.net.depth = Depth(self.hparams["cycles"], self.hparams["latent_steps"], self.hparams["supervision_steps"])
+
+    def configure_generation(self, **settings: Any) -> None:
+        self.set_depth(**settings)
 
     def output_heads(self) -> list[nn.Module]:
         return [self.net.head]
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
-        steps, targets = self.net(batch["input_ids"], every_step=True).unbind(), batch["targets"]
-        losses = [self._mean_loss(logits, targets, "mean") for logits in steps]
+        logits_by_step = self.net(batch["input_ids"], every_step=True).unbind()
+        targets = batch["targets"]
+        losses = [self._loss_function(logits, targets, "mean") for logits in logits_by_step]
         values = {"loss": torch.stack(losses).mean()}
         if logged:
-            values["accuracy"] = token_accuracy(steps[-1], targets)
+            values["accuracy"] = token_accuracy(logits_by_step[-1], targets)
             values |= {f"supervision_loss/{number}": loss for number, loss in enumerate(losses, start=1)}
         return values

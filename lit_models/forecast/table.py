@@ -1,14 +1,61 @@
-"""Forecast metrics as tables, with a plain verdict."""
+"""Lays forecast metrics out as tables, and says in words whether the model beats the baselines."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 _BASIS_POINTS = 1e4
+#: One horizon's metrics, by name.
+Metrics = Mapping[str, float]
 
 
-def _errors_needed(days: float) -> float:
-    """Student's t at 97.5%. An error from a few days is itself uncertain."""
-    return {1: math.inf, 2: 12.7, 3: 4.3, 4: 3.2}.get(round(days)) or 1.96 + 2.4 / (days - 1) + 3.3 / (days - 1) ** 2
+def forecast_table(results: Mapping[str, float], horizons: Sequence[int]) -> str:
+    """Returns the text for results with names such as ``val/loss`` and ``val/mae/60``."""
+    values = {name.partition("/")[2]: value for name, value in results.items()}
+    by_horizon = {horizon: _of_horizon(values, horizon) for horizon in horizons if f"moves/{horizon}" in values}
+    lines = [
+        f"loss {values['loss']:.4f}",
+        "",
+        _direction_table(by_horizon),
+        "",
+        _return_table(by_horizon),
+        "",
+        "+- is a standard error by day. To beat the baselines is to lead the best of them, by a t-test at 5%.",
+        *_verdict(by_horizon),
+    ]
+    if unscored := [str(horizon) for horizon in horizons if horizon not in by_horizon]:
+        lines.append(f"The split is too short for any target {', '.join(unscored)} bars ahead.")
+    return "\n".join(lines)
+
+
+def _of_horizon(values: Mapping[str, float], horizon: int) -> Metrics:
+    suffix = f"/{horizon}"
+    return {name.removesuffix(suffix): value for name, value in values.items() if name.endswith(suffix)}
+
+
+def _direction_table(by_horizon: Mapping[int, Metrics]) -> str:
+    rows = [["bars", "moves", "accuracy", "majority", "reverse", "edge"]]
+    names = ("direction_acc", "direction_acc_majority", "direction_acc_reverse", "direction_edge")
+    for horizon, metrics in by_horizon.items():
+        rows.append([str(horizon), f"{metrics['moves']:,.0f}", *(_cell(metrics, name) for name in names)])
+    return _aligned(rows)
+
+
+def _return_table(by_horizon: Mapping[int, Metrics]) -> str:
+    rows = [["bars", "MAE in bp", "zero", "reverse", "IC", "reverse", "rank IC", "reverse"]]
+    for horizon, metrics in by_horizon.items():
+        errors = [_cell(metrics, name, _BASIS_POINTS, digits=2) for name in ("mae", "mae_zero", "mae_reverse")]
+        correlations = [_cell(metrics, name) for name in ("ic", "ic_reverse", "rank_ic", "rank_ic_reverse")]
+        rows.append([str(horizon), *errors, *correlations])
+    return _aligned(rows)
+
+
+def _cell(metrics: Metrics, name: str, factor: float = 1, digits: int = 3) -> str:
+    """Formats a metric, with its standard error if it has one."""
+    text = f"{factor * metrics[name]:.{digits}f}"
+    error = metrics.get(f"{name}_se")
+    if error is None:
+        return text
+    return f"{text} +- ?" if math.isnan(error) else f"{text} +- {factor * error:.{digits}f}"
 
 
 def _aligned(rows: list[list[str]]) -> str:
@@ -16,46 +63,51 @@ def _aligned(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
 
 
-def forecast_table(results: Mapping[str, float], horizons: Sequence[int]) -> str:
-    values = {name.partition("/")[2]: value for name, value in results.items()}
-    scored = [h for h in horizons if f"moves/{h}" in values]
+def _verdict(by_horizon: Mapping[int, Metrics]) -> list[str]:
+    """Returns the sentences that say at which horizons the model beats the baselines."""
+    if all(metrics["days"] < 2 for metrics in by_horizon.values()):
+        return ["The split has one day, too few to tell whether the model beats a baseline."]
+    wins = {
+        "direction": _winning_horizons(by_horizon, "direction_edge"),
+        "MAE": _winning_horizons(by_horizon, "mae_edge"),
+    }
+    if not any(wins.values()) and not any(map(_beats_weaker_baseline, by_horizon.values())):
+        return ["The model beats no baseline, at any horizon."]
+    sentences = []
+    for metric, won in wins.items():
+        if len(won) == len(by_horizon):
+            where = "at every horizon"
+        elif won:
+            where = f"only at the {'horizons' if len(won) > 1 else 'horizon'} {', '.join(map(str, won))}"
+        else:
+            where = "at no horizon"
+        sentences.append(f"On {metric} the model beats the baselines {where}.")
+    return sentences
 
-    def cell(name: str, h: int, factor: float = 1, digits: int = 3) -> str:
-        error = values.get(f"{name}_se/{h}")
-        bar = "" if error is None else f" +- {factor * error:.{digits}f}".replace("nan", "?")
-        return f"{factor * values[f'{name}/{h}']:.{digits}f}{bar}"
 
-    def is_clear(lead: float, error_of: str, h: int) -> bool:
-        return lead > _errors_needed(values[f"days/{h}"]) * values[f"{error_of}_se/{h}"]
+def _winning_horizons(by_horizon: Mapping[int, Metrics], edge: str) -> list[int]:
+    return [
+        horizon
+        for horizon, metrics in by_horizon.items()
+        if _is_significant(metrics[edge], metrics[f"{edge}_se"], metrics["days"])
+    ]
 
-    def beats(name: str) -> list[str]:
-        return [str(h) for h in scored if is_clear(values[f"{name}_edge/{h}"], f"{name}_edge", h)]
 
-    def beats_the_weaker_rule(h: int) -> bool:
-        weaker = min(values[f"direction_acc_majority/{h}"], values[f"direction_acc_reverse/{h}"])
-        return is_clear(values[f"direction_acc/{h}"] - max(weaker, 0.5), "direction_acc", h)
+def _beats_weaker_baseline(metrics: Metrics) -> bool:
+    """Says whether the direction's accuracy is clearly above both a coin toss and the weaker of its baselines."""
+    weaker = min(metrics["direction_acc_majority"], metrics["direction_acc_reverse"])
+    lead = metrics["direction_acc"] - max(weaker, 0.5)
+    return _is_significant(lead, metrics["direction_acc_se"], metrics["days"])
 
-    directions = [["bars", "moves", "accuracy", "majority", "reverse", "edge"]]
-    returns = [["bars", "MAE in bp", "zero", "reverse", "IC", "reverse", "rank IC", "reverse"]]
-    for h in scored:
-        names = ("direction_acc", "direction_acc_majority", "direction_acc_reverse", "direction_edge")
-        directions.append([str(h), f"{values[f'moves/{h}']:,.0f}", *(cell(name, h) for name in names)])
-        errors = (cell(name, h, _BASIS_POINTS, 2) for name in ("mae", "mae_zero", "mae_reverse"))
-        returns.append([str(h), *errors, *(cell(n, h) for n in ("ic", "ic_reverse", "rank_ic", "rank_ic_reverse"))])
 
-    lines = [f"loss {values['loss']:.4f}", "", _aligned(directions), "", _aligned(returns), ""]
-    lines.append("+- is a standard error by day. To beat the baselines is to lead the best of them, by a t-test at 5%.")
-    wins = {"direction": beats("direction"), "MAE": beats("mae")}
-    if all(values[f"days/{h}"] < 2 for h in scored):
-        lines.append("The split has one day, too few to tell whether the model beats a baseline.")
-    elif not any(wins.values()) and not any(map(beats_the_weaker_rule, scored)):
-        lines.append("The model beats no baseline, at any horizon.")
-    else:
-        for what, won in wins.items():
-            where = f"only at the horizon{'s' * (len(won) > 1)} {', '.join(won)}" if won else "at no horizon"
-            lines.append(
-                f"On {what} the model beats the baselines {'at every horizon' if len(won) == len(scored) else where}."
-            )
-    if missing := [str(h) for h in horizons if h not in scored]:
-        lines.append(f"The split is too short for any target {', '.join(missing)} bars ahead.")
-    return "\n".join(lines)
+def _is_significant(lead: float, standard_error: float, days: float) -> bool:
+    return lead > _critical_t(round(days)) * standard_error
+
+
+def _critical_t(days: int) -> float:
+    """Returns the 97.5% quantile of Student's t with days - 1 degrees of freedom, from a table and then a series."""
+    table = {1: math.inf, 2: 12.7, 3: 4.3, 4: 3.2}
+    if days in table:
+        return table[days]
+    degrees = days - 1
+    return 1.96 + 2.4 / degrees + 3.3 / degrees**2

@@ -1,4 +1,4 @@
-"""GraphMERT's metrics and their baselines, as sums that neither batch size nor the number of ranks changes."""
+"""GraphMERT's metrics and baselines. They are sums, so neither batch size nor the number of ranks changes them."""
 
 from collections.abc import Mapping
 
@@ -6,66 +6,93 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-_RANKINGS = ("", "frequent/", "copy/")
+# A metric's name begins with its predictor: the model, or one of two baselines.
+MODEL = ""
+FREQUENT = "frequent/"
+COPY = "copy/"
+_PREDICTORS = (MODEL, FREQUENT, COPY)
+#: The predictors of single tokens and relations. The copy baseline predicts only tails.
+_CLASSIFIERS = (MODEL, FREQUENT)
 _MEANS = (
     *("mlm_loss", "boundary_loss", "relation_loss", "tail_loss"),
-    *(f"{rule}{name}" for name in ("token_accuracy", "relation_accuracy") for rule in _RANKINGS[:2]),
-    *(f"{rule}tail_{name}" for name in ("hits@1", "hits@10", "mrr") for rule in _RANKINGS),
+    *(predictor + name for name in ("token_accuracy", "relation_accuracy") for predictor in _CLASSIFIERS),
+    *(predictor + name for name in ("tail_hits@1", "tail_hits@10", "tail_mrr") for predictor in _PREDICTORS),
 )
-Sums = Mapping[str, tuple[Tensor, Tensor]]
+#: Each metric's sum and count, by name.
+Sums = dict[str, tuple[Tensor, Tensor]]
 
 
-def summed(values: Tensor, count: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    return values.sum(), values.new_full((), len(values), dtype=torch.long) if count is None else count
+def sum_and_count(values: Tensor, count: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the sum of values (n,), and the count that it is to be divided by: n, unless one is given."""
+    if count is None:
+        count = values.new_full((), len(values), dtype=torch.long)
+    return values.sum(), count
 
 
-def ranking_sums(rule: str, ranks: Tensor) -> Sums:
-    """``ranks`` count from 1, and are 0 for a tail that is not among the first ten."""
-    found = ranks > 0
-    values = {"hits@1": ranks == 1, "hits@10": found, "mrr": found / ranks.clamp_min(1)}
-    return {f"{rule}tail_{name}": summed(value) for name, value in values.items()}
+def ranking_sums(predictor: str, ranks: Tensor) -> Sums:
+    """Returns the sums of hits@1, hits@10 and the reciprocal rank.
+
+    ``ranks`` (tails,) count from 1, and are 0 for a tail that is not among the first ten.
+    """
+    is_found = ranks > 0
+    return {
+        f"{predictor}tail_hits@1": sum_and_count(ranks == 1),
+        f"{predictor}tail_hits@10": sum_and_count(is_found),
+        f"{predictor}tail_mrr": sum_and_count(is_found / ranks.clamp_min(1)),
+    }
 
 
 class GraphMetrics(Metric):
-    """Means over the whole split, the loss from its parts with their ``weights``, and the relations' macro-F1."""
+    """Computes the means over a split, the total loss with its parts' ``weights``, and the relations' macro-F1."""
 
     full_state_update = False
+    #: (metrics, 2): each metric's sum in millionths, and its count.
     sums: Tensor
+    #: NaN once any sum was not finite, and 0 until then. An integer could not hold that.
     not_finite: Tensor
-    confusion: Tensor
+    #: (classifiers, 3, relations): how often each relation was predicted correctly, was predicted, and was the target.
+    relation_counts: Tensor
 
     def __init__(self, relations: int, weights: Mapping[str, float]) -> None:
         super().__init__()
         self.weights = weights
-        # In millionths, for the reasons that TokenMetrics gives.
+        # Integers, because fp32 stops counting at 2**24 and MPS has no fp64.
         self.add_state("sums", torch.zeros(len(_MEANS), 2, dtype=torch.long), dist_reduce_fx="sum")
         self.add_state("not_finite", torch.zeros(()), dist_reduce_fx="sum")
-        self.add_state("confusion", torch.zeros(2, 3, relations, dtype=torch.long), dist_reduce_fx="sum")
+        relation_counts = torch.zeros(len(_CLASSIFIERS), 3, relations, dtype=torch.long)
+        self.add_state("relation_counts", relation_counts, dist_reduce_fx="sum")
 
-    def update(self, sums: Sums, relations: Tensor | None = None, guesses: Mapping[str, Tensor] | None = None) -> None:
-        """``guesses`` at the hidden ``relations`` are the model's, under "", and a baseline's, under its prefix."""
+    def update(
+        self, sums: Sums, relations: Tensor | None = None, predictions: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Adds a batch. ``predictions`` has each predictor's ids (n,) for the masked ``relations`` (n,)."""
         for name, (total, count) in sums.items():
-            self.not_finite += total - total
-            self.sums[_MEANS.index(name)] += torch.stack([(total.nan_to_num(0, 0, 0) * 1e6).round().long(), count])
-        for rule, guessed in (guesses or {}).items():
+            self.not_finite += total - total  # x - x is NaN for an infinite or NaN x
+            millionths = (total.nan_to_num(0, 0, 0) * 1e6).round().long()
+            self.sums[_MEANS.index(name)] += torch.stack([millionths, count])
+        for predictor, predicted in (predictions or {}).items():
             assert relations is not None
-            for row, counted in enumerate((relations[guessed == relations], guessed, relations)):
-                self.confusion[_RANKINGS.index(rule), row] += counted.bincount(minlength=self.confusion.size(2))
+            correct = relations[predicted == relations]
+            counts = [ids.bincount(minlength=self.relation_counts.size(2)) for ids in (correct, predicted, relations)]
+            self.relation_counts[_CLASSIFIERS.index(predictor)] += torch.stack(counts)
 
     def compute(self) -> dict[str, Tensor]:
         means = {name: total / 1e6 / count for name, (total, count) in zip(_MEANS, self.sums, strict=True) if count}
         loss = self.not_finite + sum(weight * means.get(name, 0) for name, weight in self.weights.items())
-        for rule, (right, guessed, actual) in zip(_RANKINGS, self.confusion, strict=False):
+        for predictor, (correct, predicted, actual) in zip(_CLASSIFIERS, self.relation_counts, strict=True):
             if actual.any():
-                means[f"{rule}relation_f1"] = (2 * right / (guessed + actual))[actual > 0].mean()
+                f1_by_relation = 2 * correct / (predicted + actual)
+                means[f"{predictor}relation_f1"] = f1_by_relation[actual > 0].mean()
         return {"loss": loss, **means}
 
 
 def graph_table(results: Mapping[str, float]) -> str:
-    """A row for each metric, with the baselines beside it."""
+    """Returns the results of validate or test as a table, with a row for each metric and the baselines beside it."""
+    split = next(iter(results)).partition("/")[0]
     values = {name.partition("/")[2]: value for name, value in results.items()}
-    lines = [f"{next(iter(results)).partition('/')[0]:<18}{'model':>9}{'frequent':>10}{'copy':>10}"]
-    for name in (name for name in values if "/" not in name):
-        cells = [f"{values[rule + name]:>9.4f}" for rule in _RANKINGS if rule + name in values]
+    model_metrics = [name for name in values if "/" not in name]
+    lines = [f"{split:<18}{'model':>9}{'frequent':>10}{'copy':>10}"]
+    for name in model_metrics:
+        cells = [f"{values[predictor + name]:>9.4f}" for predictor in _PREDICTORS if predictor + name in values]
         lines.append(f"{name:<18}{' '.join(cells)}")
     return "\n".join(lines)

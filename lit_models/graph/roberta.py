@@ -3,26 +3,28 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...core.chain_graph import ROOTS
 from ...core.errors import require
 from ...core.messages import warn
 from ...core.pretrained import load_pretrained
 from ..nets.graph_heads import GraphMERTNet
+from ..nets.graphmert import EncoderBlock
 
 _FAMILY = ("roberta", "xlm-roberta", "camembert")
 
 
 class Roberta:
-    """A masked language model of transformers, by Hub name or folder."""
+    """Loads a masked language model of transformers, by Hub name or folder. ``shape`` has its sizes."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.model, missing = load_pretrained(name, "AutoModelForMaskedLM", _FAMILY)
         config = self.model.config
         self._has_head = not any(key.startswith("lm_head.dense") for key in missing)
-        lacking = sorted(key for key in missing if not key.startswith("lm_head."))
-        require(not lacking, f"{name} lacks the weights {', '.join(lacking[:3])}.")
+        missing_in_body = sorted(key for key in missing if not key.startswith("lm_head."))
+        require(not missing_in_body, f"{name} lacks the weights {', '.join(missing_in_body[:3])}.")
         require(
             config.hidden_act == "gelu" and config.tie_word_embeddings and config.max_position_embeddings >= ROOTS + 2,
             f"{name} differs from RoBERTa: GraphMERT needs GELU, a tied head and {ROOTS + 2} positions.",
@@ -38,23 +40,36 @@ class Roberta:
 
     @torch.no_grad()
     def copy_into(self, net: GraphMERTNet) -> None:
-        body, head, encoder = self.model.base_model, self.model.lm_head, net.encoder
-        embeddings, first = body.embeddings, self.model.config.pad_token_id + 1
+        """Copies the embeddings, the blocks and any LM head. What GraphMERT adds to RoBERTa stays as it is."""
+        embeddings = self.model.base_model.embeddings
+        encoder = net.encoder
+        _copy(embeddings.word_embeddings, encoder.embedding)
+        _copy(embeddings.LayerNorm, encoder.norm)
+        # RoBERTa numbers its positions from just after the padding id, and adds one token type's embedding to all.
+        first = self.model.config.pad_token_id + 1
         positions = embeddings.position_embeddings.weight[first : first + ROOTS]
         encoder.positions.weight.copy_(positions + embeddings.token_type_embeddings.weight[0])
-        pairs: list[Any] = [(encoder.embedding, embeddings.word_embeddings), (encoder.norm, embeddings.LayerNorm)]
-        for ours, theirs in zip(encoder.blocks, body.encoder.layer, strict=True):
-            block: Any = ours
-            attention, mixed = theirs.attention.self, theirs.attention.output
-            for name, weight in block.qkv.named_parameters():
-                weight.copy_(torch.cat([getattr(p, name) for p in (attention.query, attention.key, attention.value)]))
-            pairs += [(block.out, mixed.dense), (block.attention_norm, mixed.LayerNorm)]
-            pairs += [(block.up, theirs.intermediate.dense), (block.down, theirs.output.dense)]
-            pairs += [(block.mlp_norm, theirs.output.LayerNorm)]
+
+        for layer, block in zip(self.model.base_model.encoder.layer, encoder.blocks, strict=True):
+            assert isinstance(block, EncoderBlock)
+            attention = layer.attention.self
+            projections = (attention.query, attention.key, attention.value)
+            block.qkv.weight.copy_(torch.cat([projection.weight for projection in projections]))
+            block.qkv.bias.copy_(torch.cat([projection.bias for projection in projections]))
+            _copy(layer.attention.output.dense, block.out)
+            _copy(layer.attention.output.LayerNorm, block.attention_norm)
+            _copy(layer.intermediate.dense, block.up)
+            _copy(layer.output.dense, block.down)
+            _copy(layer.output.LayerNorm, block.mlp_norm)
+
         if self._has_head:
-            pairs += [(net.token_head[0], head.dense), (net.token_head[2], head.layer_norm)]
-            net.token_bias.copy_(head.bias)
+            linear, _gelu, norm = net.token_head
+            _copy(self.model.lm_head.dense, linear)
+            _copy(self.model.lm_head.layer_norm, norm)
+            net.token_bias.copy_(self.model.lm_head.bias)
         else:
             warn(f"{self.name} has no LM head. A new one is tied to its embeddings, so the MLM loss will start high.")
-        for ours, theirs in pairs:
-            ours.load_state_dict(theirs.state_dict())
+
+
+def _copy(source: nn.Module, target: nn.Module) -> None:
+    target.load_state_dict(source.state_dict())

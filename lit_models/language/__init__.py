@@ -1,1 +1,1 @@
-"""What the models of tokens share: sampling, metrics and the tokenizer."""
+"""What the models of tokens share: sampling, metrics, the tokenizer and GPT-2's layout."""

@@ -1,9 +1,9 @@
-"""A model of tokens, whose checkpoints carry its tokenizer."""
+"""The base class of the models that read tokens. Their checkpoints carry the tokenizer."""
 
-from typing import Any
-
-from ...core.datamodule import from_datamodule
 from ...core.errors import require
+from ...core.lightning_internals import datamodule_of, trainer_of
+from ...core.protocols import HasSplitSizes, HasTokenizer
+from ...core.run.checkpoint import Checkpoint, SplitSizes, model_info, stamp
 from ...core.steps import is_fitting
 from ...core.tokenizer import Tokenizer
 from ..base import BaseModule
@@ -13,18 +13,24 @@ class TokenizedModule(BaseModule):
     """Takes its ``tokenizer`` from the DataModule or a checkpoint, and refuses data that was made with another."""
 
     tokenizer: Tokenizer | None = None
-    _trained_on: dict[str, Any] | None = None
+    _trained_split_sizes: SplitSizes | None = None
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        tokenizer = from_datamodule(self.trainer, "tokenizer")
-        if isinstance(tokenizer, Tokenizer):
-            self._adopt(tokenizer)
+        data = datamodule_of(self.trainer)
+        if isinstance(data, HasTokenizer) and isinstance(data.tokenizer, Tokenizer):
+            self._set_tokenizer(data.tokenizer)
         if stage == "fit":
-            self._trained_on = from_datamodule(self.trainer, "split_sizes")
+            self._trained_split_sizes = self._data_split_sizes()
+
+    def _data_split_sizes(self) -> SplitSizes | None:
+        data = datamodule_of(self.trainer)
+        return data.split_sizes if isinstance(data, HasSplitSizes) else None
 
     def overlap_with_training(self, split: str) -> str | None:
-        before, now = self._trained_on, from_datamodule(self.trainer, "split_sizes")
+        """Warns when the same corpus now has a smaller training split, since the rest has moved into the others."""
+        before = self._trained_split_sizes
+        now = self._data_split_sizes()
         if not (before and now) or before["corpus"] != now["corpus"] or before["train"] <= now["train"]:
             return None
         return (
@@ -32,7 +38,7 @@ class TokenizedModule(BaseModule):
             "trained on is now held out, so these figures may flatter it. For other shares, train a new run."
         )
 
-    def _adopt(self, tokenizer: Tokenizer) -> None:
+    def _set_tokenizer(self, tokenizer: Tokenizer) -> None:
         require(
             self.tokenizer is None or self.tokenizer.vocabulary == tokenizer.vocabulary,
             "The data was tokenized with another vocabulary than the model was trained on, so its ids mean other "
@@ -41,14 +47,16 @@ class TokenizedModule(BaseModule):
         )
         self.tokenizer = tokenizer
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint["litrig"]["tokenizer"] = self.tokenizer.definition if self.tokenizer else None
-        checkpoint["litrig"]["division"] = self._trained_on
+        info = stamp(checkpoint, self)
+        info["tokenizer"] = self.tokenizer.definition if self.tokenizer else None
+        info["division"] = self._trained_split_sizes
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_load_checkpoint(checkpoint)
-        if not is_fitting(self._trainer):
-            self._trained_on = checkpoint.get("litrig", {}).get("division")
-        if definition := checkpoint.get("litrig", {}).get("tokenizer"):
-            self._adopt(Tokenizer(definition))
+        info = model_info(checkpoint)
+        if not is_fitting(trainer_of(self)):
+            self._trained_split_sizes = info.get("division")
+        if definition := info.get("tokenizer"):
+            self._set_tokenizer(Tokenizer(definition))

@@ -1,4 +1,4 @@
-"""A Conformer (Gulati et al. 2020) over a window of bars, with heads on its last place."""
+"""A Conformer (Gulati et al. 2020) over a window of bars, with heads on its last position."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -7,11 +7,14 @@ from .layers import Rotary, SelfAttention, run_block
 
 
 def _feed_forward(width: int, inner: int, dropout: float) -> nn.Sequential:
-    layers = nn.LayerNorm(width), nn.Linear(width, inner), nn.SiLU(), nn.Dropout(dropout), nn.Linear(inner, width)
-    return nn.Sequential(*layers)
+    return nn.Sequential(
+        nn.LayerNorm(width), nn.Linear(width, inner), nn.SiLU(), nn.Dropout(dropout), nn.Linear(inner, width)
+    )
 
 
 class ConvolutionModule(nn.Module):
+    """Applies a gated linear unit and a depthwise convolution over time to (batch, time, width)."""
+
     def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -23,10 +26,13 @@ class ConvolutionModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.glu(self.expand(self.norm(x)))
-        return self.project(F.silu(self.step_norm(self.depthwise(x.mT).mT)))
+        x = self.depthwise(x.mT).mT  # Conv1d takes (batch, width, time)
+        return self.project(F.silu(self.step_norm(x)))
 
 
 class ConformerBlock(nn.Module):
+    """Applies attention and a convolution, between two half-weighted feed-forwards, to (batch, time, width)."""
+
     def __init__(self, width: int, heads: int, inner: int, kernel: int, dropout: float, rotary: Rotary) -> None:
         super().__init__()
         self.first_half = _feed_forward(width, inner, dropout)
@@ -46,7 +52,7 @@ class ConformerBlock(nn.Module):
 
 
 class ConformerNet(nn.Module):
-    """(batch, lookback, features) to returns and direction logits, each (batch, horizons)."""
+    """Forecasts from a window of bars. :class:`~..conformer.Conformer` explains the arguments."""
 
     def __init__(
         self,
@@ -73,6 +79,7 @@ class ConformerNet(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Maps features (batch, lookback, features) to returns and logits of a rise, each (batch, horizons)."""
         x = self.embed(features.to(self.embed.weight.dtype))
         for block in self.blocks:
             x = run_block(block, self.recompute, x)

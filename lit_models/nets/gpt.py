@@ -20,6 +20,8 @@ def _norm(width: int, modern: bool, bias: bool) -> nn.Module:
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block over (batch, time, width). With ``rotary`` it has the modern form."""
+
     def __init__(
         self, width: int, heads: int, inner: int, bias: bool, dropout: float, gelu: str, rotary: Rotary | None
     ) -> None:
@@ -39,7 +41,7 @@ class Block(nn.Module):
 
 
 class GPTNet(nn.Module):
-    """Ids (batch, time) to next-token logits (batch, time, vocab_size). :class:`~..gpt.GPT` explains the arguments."""
+    """Predicts each next token. :class:`~..gpt.GPT` explains the arguments."""
 
     def __init__(
         self,
@@ -70,7 +72,8 @@ class GPTNet(nn.Module):
         self.head = nn.Linear(width, vocab_size, bias=False)
         if not modern:
             self.head.weight = self.embedding.weight
-        self._initialize(modern, [layer for block in blocks for layer in (block.attention.out, block.down)])
+        residual_outputs = [layer for block in blocks for layer in (block.attention.out, block.down)]
+        self._initialize(modern, residual_outputs)
 
     def _initialize(self, modern: bool, residual_outputs: list[nn.Linear]) -> None:
         for module in self.modules():
@@ -89,7 +92,7 @@ class GPTNet(nn.Module):
             nn.init.zeros_(self.ngrams.table.weight)
 
     def forward(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
-        """With a cache, ``tokens`` are only those that it has not seen."""
+        """Returns logits (batch, time, vocab_size) for ids (batch, time). With a cache, give only the new ids."""
         history = tokens if cache is None else cache.advance(tokens)
         start = history.size(1) - tokens.size(1)
         x = self.dropout(self.embed(history, start))
@@ -98,27 +101,34 @@ class GPTNet(nn.Module):
         return self.head(self.norm(x))
 
     def embed(self, history: Tensor, start: int) -> Tensor:
-        """The blocks' input for the tokens from ``start`` on."""
+        """Returns the blocks' input (batch, time - start, width) for ids (batch, time), from ``start`` on."""
         x = self.embedding(history[:, start:])
         if self.positions is not None:
             x = x + self.positions(torch.arange(start, history.size(1), device=x.device))
         return x if self.ngrams is None else x + self.ngrams(history, start)
 
     def load_gpt2(self, weights: Mapping[str, Tensor]) -> None:
-        """Copy in the state dict of a transformers ``GPT2LMHeadModel``, whose linear layers are stored transposed."""
+        """Loads the state dict of a transformers ``GPT2LMHeadModel``, whose linear layers are stored transposed."""
         self.load_state_dict(from_gpt2_names(weights, transposed=True))
 
 
+def is_gpt2_linear(name: str) -> bool:
+    """Says whether one of GPT-2's names is a linear layer's weight: that of c_attn, c_proj or c_fc."""
+    return ".c_" in name and name.endswith(".weight")
+
+
 def from_gpt2_names(weights: Mapping[str, Tensor], transposed: bool) -> dict[str, Tensor]:
+    """Returns GPT-2's weights as a state dict of :class:`GPTNet`. ``transposed`` says how its linear layers are."""
     renamed = {}
     for name, weight in weights.items():
-        is_linear = ".c_" in name and name.endswith(".weight")
+        is_linear = is_gpt2_linear(name)
         for theirs, ours in GPT2_NAMES.items():
             name = name.replace(theirs, ours)
         renamed[name] = weight.T if transposed and is_linear else weight
     return renamed
 
 
+#: Parts of GPT-2's weight names, and ours for them. Those that begin with a dot are inside a block.
 GPT2_NAMES = {
     "transformer.wte.": "embedding.",
     "transformer.wpe.": "positions.",

@@ -1,8 +1,9 @@
-"""What GraphMERT predicts from its encoder's states: tokens, relations and whole tails."""
+"""GraphMERT's heads, which predict tokens, relations and whole tails. :mod:`.graphmert` explains the graphs."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,34 +18,53 @@ def _projection(inputs: int, width: int, eps: float) -> nn.Sequential:
 
 
 class BoundaryHead(nn.Module):
-    """A masked token's state from the two roots around its span and its place in it (Joshi et al. 2020)."""
+    """SpanBERT's head (Joshi et al. 2020), which predicts a masked token from the two tokens around its span."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.places = nn.Embedding(SPAN, width)
         self.layers = nn.Sequential(_projection(3 * width, width, eps), _projection(width, width, eps))
 
-    def forward(self, borders: Tensor, places: Tensor) -> Tensor:
-        return self.layers(torch.cat([borders.flatten(1), self.places(places)], dim=1))
+    def forward(self, borders: Tensor, offsets: Tensor) -> Tensor:
+        """Returns states (n, width), given those around the span (n, 2, width) and the offsets (n,) into it."""
+        return self.layers(torch.cat([borders.flatten(1), self.places(offsets)], dim=1))
 
 
 @dataclass
-class HiddenTails:
-    """For each hidden tail: its leaf's state (n, width), and its text's states, tokens and liveness (n, roots, ...)."""
+class MaskedTails:
+    """What the tail head knows about n masked tails. Each is one masked leaf in a graph with a text."""
 
-    leaf: Tensor
+    #: (n, width)
+    leaf_states: Tensor
+    #: (n, roots, width)
+    text_states: Tensor
+    #: (n, roots)
+    text_tokens: Tensor
+    #: (n, roots), false for padding.
+    text_mask: Tensor
+
+    def __len__(self) -> int:
+        return len(self.leaf_states)
+
+    def __getitem__(self, rows: Tensor) -> "MaskedTails":
+        return MaskedTails(self.leaf_states[rows], self.text_states[rows], self.text_tokens[rows], self.text_mask[rows])
+
+
+class TailStep(NamedTuple):
+    """The tail head's prediction of what follows each of k prefixes of n tails."""
+
+    #: (n, k, width), from which ``vocabulary_logits`` predicts a token.
     states: Tensor
-    tokens: Tensor
-    live: Tensor
-
-    def __getitem__(self, rows: Tensor) -> "HiddenTails":
-        return HiddenTails(self.leaf[rows], self.states[rows], self.tokens[rows], self.live[rows])
+    #: (n, k, choices): the probabilities of ``TailHead.STOP``, ``VOCABULARY`` and, with copying, ``COPY``.
+    choices: Tensor
+    #: (n, k, roots): the probability of copying each token of the text, given ``COPY``. None without copying.
+    pointer: Tensor | None
 
 
 class TailHead(nn.Module):
-    """Writes a tail out from one masked leaf, so that nothing in the input tells its length.
+    """A pointer-generator that decodes a tail from one masked leaf, so that the input does not reveal its length.
 
-    At each place it stops, takes a token of the vocabulary or, with ``copy``, points at a token of the text.
+    At each position it stops, takes a token of the vocabulary or, with ``copy``, copies a token of the text.
     """
 
     STOP, VOCABULARY, COPY = range(3)
@@ -59,27 +79,30 @@ class TailHead(nn.Module):
         self.continuation = nn.Parameter(torch.tensor(5.0)) if copy else None
         self.choice = nn.Linear(2 * width, 3) if copy else nn.Linear(width, 2)
 
-    def forward(
-        self, tails: HiddenTails, previous: Tensor, embedded: Tensor, places: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """For k prefixes of each tail, given by their last tokens (n, k) and lengths (k,): a state for the vocabulary,
-        the chances of the three choices, and the pointer's chances over the text."""
-        begun = (places > 0)[:, None]
-        prefix = self.prefix_norm(embedded * begun + self.places(places))
-        state = seen = self.state(torch.cat([tails.leaf[:, None].expand_as(prefix), prefix], dim=-1))
-        pointed = None
+    def forward(self, tails: MaskedTails, last_tokens: Tensor, last_embeddings: Tensor, lengths: Tensor) -> TailStep:
+        """Predicts what follows k prefixes of each tail.
+
+        It sees only a prefix's length (k,) and its last token, as an id (n, k) and an embedding (n, k, width).
+        """
+        has_begun = (lengths > 0)[:, None]
+        prefix = self.prefix_norm(last_embeddings * has_begun + self.places(lengths))
+        state = self.state(torch.cat([tails.leaf_states[:, None].expand_as(prefix), prefix], dim=-1))
+        choice_input = state
+        pointer = None
         if self.pointer is not None and self.continuation is not None:
-            follows = (previous[..., None] == tails.tokens.roll(1, 1)[:, None]) & begun
-            scores = self.pointer(state) @ tails.states.mT * state.size(-1) ** -0.5 + self.continuation * follows
-            pointed = scores.float().masked_fill(~tails.live[:, None], -torch.inf).softmax(-1)
-            seen = torch.cat([state, pointed.to(state.dtype) @ tails.states.to(state.dtype)], dim=-1)
-        choices = self.choice(seen).float()
-        stops_at_once = ~begun & (torch.arange(choices.size(-1), device=places.device) == self.STOP)
-        return state, choices.masked_fill(stops_at_once, -torch.inf).softmax(-1), pointed
+            text = tails.text_states
+            follows_last = (last_tokens[..., None] == tails.text_tokens.roll(1, 1)[:, None]) & has_begun
+            scores = self.pointer(state) @ text.mT * state.size(-1) ** -0.5 + self.continuation * follows_last
+            pointer = scores.float().masked_fill(~tails.text_mask[:, None], -torch.inf).softmax(-1)
+            choice_input = torch.cat([state, pointer.to(state.dtype) @ text.to(state.dtype)], dim=-1)
+        logits = self.choice(choice_input).float()
+        # A tail has at least one token.
+        is_early_stop = ~has_begun & (torch.arange(logits.size(-1), device=lengths.device) == self.STOP)
+        return TailStep(state, logits.masked_fill(is_early_stop, -torch.inf).softmax(-1), pointer)
 
 
 class GraphMERTNet(nn.Module):
-    """The encoder, with RoBERTa's tied LM head and those of the other heads that are trained."""
+    """The encoder with RoBERTa's tied LM head, and optional heads for relations, tails and span boundaries."""
 
     def __init__(
         self, encoder: GraphEncoder, relations: int | None, tails: bool, copy: bool, boundaries: bool, eps: float
@@ -97,24 +120,32 @@ class GraphMERTNet(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
-        # Sinusoids, from which attention to a neighbour is learned far sooner than from noise.
+        # Positions start as sinusoids, from which attention to a neighbour is learned far sooner than from noise.
         angles = torch.outer(torch.arange(ROOTS), (ROOTS ** -(torch.arange(width) // 2 * 2 / width)))
         encoder.positions.weight.data.copy_(0.03 * torch.sin(angles + torch.arange(width) % 2 * math.pi / 2))
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Returns the encoder's states (rows, width)."""
         return self.encoder(batch)
 
     def vocabulary_logits(self, states: Tensor) -> Tensor:
+        """Maps a head's states (..., width) to logits (..., vocab_size), through the tied embeddings."""
         return F.linear(states, self.encoder.embedding.weight, self.token_bias).float()
 
-    def hidden_tails(self, states: Tensor, batch: Mapping[str, Tensor]) -> HiddenTails:
-        rows, grid = batch["tail_rows"], batch["grid"]
-        text = grid[batch["cells"][rows] // grid.size(1), :ROOTS]
-        live = is_root(text, batch["slots"])
-        return HiddenTails(take_rows(states, rows), take_rows(states, text), take_rows(batch["tokens"], text), live)
+    def masked_tails(self, states: Tensor, batch: Mapping[str, Tensor]) -> MaskedTails:
+        """Gathers, from the encoder's states (rows, width), the leaf and the text of each masked tail."""
+        leaf_rows = batch["tail_rows"]
+        grid = batch["grid"]
+        graphs = batch["cells"][leaf_rows] // grid.size(1)
+        text_rows = grid[graphs, :ROOTS]
+        return MaskedTails(
+            leaf_states=take_rows(states, leaf_rows),
+            text_states=take_rows(states, text_rows),
+            text_tokens=take_rows(batch["tokens"], text_rows),
+            text_mask=is_root(text_rows, batch["slots"]),
+        )
 
-    def continue_tails(
-        self, tails: HiddenTails, previous: Tensor, places: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def continue_tails(self, tails: MaskedTails, last_tokens: Tensor, lengths: Tensor) -> TailStep:
+        """Predicts what follows k prefixes of each of n tails, given their last tokens (n, k) and lengths (k,)."""
         assert self.tail_head is not None
-        return self.tail_head(tails, previous, self.encoder.embedding(previous), places)
+        return self.tail_head(tails, last_tokens, self.encoder.embedding(last_tokens), lengths)

@@ -1,7 +1,17 @@
-"""GraphMERT's encoder (Belova et al. 2025): RoBERTa's blocks over the live slots of chain graphs.
+"""GraphMERT's encoder (Belova et al. 2025): RoBERTa's blocks over chain graphs.
 
-The states of all graphs lie in one (slots, width) tensor, roots first. Only attention sees them padded.
-Rows are taken with index_select, whose gradient a CPU sums in a fixed order; plain indexing's it does not.
+A chain graph has 1,024 *slots*. The first 128 are *roots*, which hold the text's tokens. Each root has 7 *leaves*,
+which hold the tail tokens of the triples whose head is at that root. Most slots are empty, so a batch has a *row* only
+for each filled one: the roots of all its graphs, and then their leaves. Only attention sees the rows padded by graph.
+
+The encoder reads these tensors of a batch:
+
+- ``tokens`` and ``slots`` (rows,): each row's token id, and its slot in its graph.
+- ``tails`` (rows,): which of its graph's tails a leaf belongs to; -1 for a root.
+- ``relations`` (leaves,): each leaf's relation.
+- ``heads`` (leaves, longest head): the rows of each leaf's head, padded with -1.
+- ``grid`` (graphs, longest graph): the rows of each graph, padded with -1.
+- ``cells`` (rows,): where each row is in the flattened grid.
 """
 
 import math
@@ -16,29 +26,39 @@ from .layers import run_block
 
 
 def take_rows(states: Tensor, rows: Tensor) -> Tensor:
-    """``states[rows]``, with row 0 standing in for the -1 of padding."""
+    """Returns ``states[rows]``, with row 0 standing in for the -1 of padding."""
+    # A CPU sums the gradient of index_select in a fixed order, and that of plain indexing in a varying one.
     return states.index_select(0, rows.flatten().clamp_min(0)).view(*rows.shape, *states.shape[1:])
 
 
 def root_of(slots: Tensor) -> Tensor:
+    """Returns the root that each leaf hangs on. A root's own is itself."""
     return torch.where(slots < ROOTS, slots, (slots - ROOTS) // LEAVES)
 
 
 def is_root(rows: Tensor, slots: Tensor) -> Tensor:
-    """Which of these rows of a batch are roots, not leaves or padding."""
+    """Says which of these rows of a batch are roots, and not leaves or padding."""
     return (rows >= 0) & (take_rows(slots, rows) < ROOTS)
 
 
 def path_lengths(slots: Tensor, tails: Tensor) -> Tensor:
-    """Shortest paths (graphs, n, n) between slots (graphs, n). Leaves of one tail are neighbours."""
-    roots, is_leaf = root_of(slots), slots >= ROOTS
-    paths = (roots[:, :, None] - roots[:, None]).abs() + is_leaf[:, :, None] + is_leaf[:, None]
-    paths = paths.masked_fill((tails[:, :, None] == tails[:, None]) & is_leaf[:, None], 1)
-    return paths.masked_fill(slots[:, :, None] == slots[:, None], 0)
+    """Returns the lengths (graphs, n, n) of the shortest paths between slots (graphs, n).
+
+    The roots form a chain, a leaf is one step from its root, and the leaves of one tail are one step from each other.
+    """
+    roots = root_of(slots)
+    is_leaf = slots >= ROOTS
+    lengths = (roots[:, :, None] - roots[:, None]).abs() + is_leaf[:, :, None] + is_leaf[:, None]
+    in_same_tail = (tails[:, :, None] == tails[:, None]) & is_leaf[:, None]
+    is_same_slot = slots[:, :, None] == slots[:, None]
+    return lengths.masked_fill(in_same_tail, 1).masked_fill(is_same_slot, 0)
 
 
 class DecayMask(nn.Module):
-    """rate ** GELU(sqrt(distance) - offset), which multiplies attention's logits, blended in by a learned gate."""
+    """Computes a factor for attention's logits that decays with the distance in the graph.
+
+    The factor is rate ** GELU(sqrt(distance) - offset). A learned gate blends it in: at 0 the factor is 1 everywhere.
+    """
 
     def __init__(self, rate: float, gate: float) -> None:
         super().__init__()
@@ -51,7 +71,11 @@ class DecayMask(nn.Module):
 
 
 class HGAT(nn.Module):
-    """For a leaf t of relation r, the sum over its head's h of softmax(LeakyReLU(a_r . [W_r t; W_r h])) W_r h."""
+    """Hierarchical graph attention: each leaf attends to the tokens of its triple's head.
+
+    For a leaf t of relation r, it returns the sum over the head's tokens h of
+    softmax(LeakyReLU(a_r . [W_r t; W_r h])) W_r h. ``maps`` holds each W_r, and ``scorers`` the two halves of each a_r.
+    """
 
     def __init__(self, relations: int, width: int, dropout: float) -> None:
         super().__init__()
@@ -60,42 +84,59 @@ class HGAT(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, leaves: Tensor, heads: Tensor, in_head: Tensor, relations: Tensor) -> Tensor:
-        """``leaves`` (n, width), their ``heads`` (n, tokens, width), and which of those tokens are no padding."""
-        # a . W x is (a W) . x, and W is linear, so each leaf needs W only once: after the sum.
-        for_leaf, for_head = (self.scorers @ self.maps).index_select(0, relations).unbind(1)
-        scores = (leaves * for_leaf).sum(-1, keepdim=True) + (heads * for_head[:, None]).sum(-1)
-        shares = F.leaky_relu(scores, 0.2).masked_fill(~in_head, -torch.inf).softmax(-1)
+        """Returns what to add to the ``leaves`` (n, width).
+
+        ``heads`` is (n, tokens, width), ``in_head`` (n, tokens) is false for its padding, and ``relations`` is (n,).
+        """
+        # a . W x is (a W) . x, and W is linear, so each leaf needs W only once: after the weighted sum.
+        leaf_scorer, head_scorer = (self.scorers @ self.maps).index_select(0, relations).unbind(1)
+        scores = (leaves * leaf_scorer).sum(-1, keepdim=True) + (heads * head_scorer[:, None]).sum(-1)
+        attention = F.leaky_relu(scores, 0.2).masked_fill(~in_head, -torch.inf).softmax(-1)
+        pooled = (attention[..., None] * heads).sum(1)
+        # Sorted by relation, the leaves take one matrix product for each W_r.
         order = relations.argsort(stable=True)
         counts = relations.bincount(minlength=len(self.maps)).tolist()
-        by_relation = (shares[..., None] * heads).sum(1).index_select(0, order).split(counts)
-        mapped = torch.cat([F.linear(*pair) for pair in zip(by_relation, self.maps.unbind(), strict=True)])
+        groups = pooled.index_select(0, order).split(counts)
+        mapped = torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, self.maps.unbind(), strict=True)])
         return self.dropout(mapped.index_select(0, order.argsort()))
 
 
 class EncoderBlock(nn.Module):
+    """RoBERTa's post-norm block, in which each row attends to the rows of its own graph."""
+
     def __init__(self, width: int, heads: int, inner: int, dropout: float, eps: float) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width)
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.up = nn.Linear(width, inner)
+        self.down = nn.Linear(inner, width)
+        self.attention_norm = nn.LayerNorm(width, eps)
+        self.mlp_norm = nn.LayerNorm(width, eps)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, grid: Tensor, cells: Tensor, bias: Tensor, decay: Tensor | None) -> Tensor:
+        """Maps x (rows, width) to the same shape.
+
+        With a ``grid`` of (graphs, n), ``bias`` (graphs, 1, 1, n) hides its padding, and ``decay`` (graphs, 1, n, n)
+        multiplies the logits.
+        """
+        # Each is (graphs, heads, n, head_width).
         query, key, value = take_rows(self.qkv(x), grid).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if decay is None:
-            mixed = F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype))
+            attended = F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype))
         else:
-            mixed = torch.addcmul(bias, (query * query.size(-1) ** -0.5) @ key.mT, decay).softmax(-1) @ value
-        mixed = mixed.transpose(1, 2).reshape(-1, x.size(1)).index_select(0, cells)
-        x = self.attention_norm(x + self.dropout(self.out(mixed)))
+            # The fused kernel can add to the logits, but not multiply them.
+            attended = torch.addcmul(bias, (query * query.size(-1) ** -0.5) @ key.mT, decay).softmax(-1) @ value
+        attended = attended.transpose(1, 2).reshape(-1, x.size(1)).index_select(0, cells)
+        x = self.attention_norm(x + self.dropout(self.out(attended)))
         return self.mlp_norm(x + self.dropout(self.down(F.gelu(self.up(x)))))
 
 
 class GraphEncoder(nn.Module):
-    """A batch of ``ChainGraphs`` to states (slots, width). :class:`~..graphmert.GraphMERT` explains the arguments.
+    """Encodes a batch of ``ChainGraphs``. :class:`~..graphmert.GraphMERT` explains the arguments.
 
-    ``relations`` counts the hidden relation too. A ``decay`` of None leaves the mask out, as a ``hgat`` of None H-GAT.
+    ``relations`` includes the id of a masked relation. ``hgat`` and ``decay`` may be None, to do without them.
     """
 
     def __init__(
@@ -116,25 +157,38 @@ class GraphEncoder(nn.Module):
         self.recompute = recompute
         self.embedding = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(ROOTS, width)
+        #: Embeds which of its root's leaves a leaf is.
         self.places = nn.Embedding(LEAVES, width)
         self.relations = nn.Embedding(relations, width)
-        self.hgat, self.decay = hgat, decay
-        self.norm, self.dropout = nn.LayerNorm(width, eps), nn.Dropout(dropout)
+        self.hgat = hgat
+        self.decay = decay
+        self.norm = nn.LayerNorm(width, eps)
+        self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(EncoderBlock(width, heads, inner, dropout, eps) for _ in range(layers))
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        slots, relations, heads, grid = batch["slots"], batch["relations"], batch["heads"], batch["grid"]
-        roots, leaves = self.embedding(batch["tokens"]).split([len(slots) - len(relations), len(relations)])
-        if self.hgat is not None:
-            leaves = leaves + self.hgat(leaves, take_rows(roots, heads), heads >= 0, relations)
-        leaves = leaves + self.relations(relations) + self.places((slots[len(roots) :] - ROOTS) % LEAVES)
-        x = self.dropout(self.norm(torch.cat([roots, leaves]) + self.positions(root_of(slots))))
-
-        bias = torch.zeros_like(grid, dtype=x.dtype).masked_fill(grid < 0, -torch.inf)[:, None, None]
+        """Returns the states (rows, width)."""
+        x = self._embed(batch)
+        slots = batch["slots"]
+        grid = batch["grid"]
+        padding_bias = torch.zeros_like(grid, dtype=x.dtype).masked_fill(grid < 0, -torch.inf)[:, None, None]
         decay = None
         if self.decay is not None:
             decay = self.decay(path_lengths(take_rows(slots, grid), take_rows(batch["tails"], grid)))
             decay = decay.to(x.dtype)[:, None]
         for block in self.blocks:
-            x = run_block(block, self.recompute, x, grid, batch["cells"], bias, decay)
+            x = run_block(block, self.recompute, x, grid, batch["cells"], padding_bias, decay)
         return x
+
+    def _embed(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Returns the blocks' input (rows, width). A leaf has the position of its root."""
+        slots = batch["slots"]
+        relations = batch["relations"]
+        heads = batch["heads"]
+        leaf_count = len(relations)
+        root_count = len(slots) - leaf_count
+        roots, leaves = self.embedding(batch["tokens"]).split([root_count, leaf_count])
+        if self.hgat is not None:
+            leaves = leaves + self.hgat(leaves, take_rows(roots, heads), heads >= 0, relations)
+        leaves = leaves + self.relations(relations) + self.places((slots[root_count:] - ROOTS) % LEAVES)
+        return self.dropout(self.norm(torch.cat([roots, leaves]) + self.positions(root_of(slots))))

@@ -12,19 +12,23 @@ from torch.utils.checkpoint import checkpoint
 
 @dataclass
 class KVCache:
-    """What a causal network has seen so far. Each attention call of a forward pass takes the next slot."""
+    """Holds the tokens that a causal network has seen, and their keys and values.
+
+    It has a slot for each attention call of a forward pass, not for each layer, since TRNTR calls a layer many times.
+    """
 
     tokens: Tensor | None = None
     slots: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _next_slot: int = 0
 
     def advance(self, tokens: Tensor) -> Tensor:
-        """Begin a forward pass over new tokens (batch, new); returns all tokens so far."""
+        """Begins a forward pass over new tokens (batch, new), and returns all the tokens so far (batch, time)."""
         self._next_slot = 0
         self.tokens = tokens if self.tokens is None else torch.cat([self.tokens, tokens], dim=1)
         return self.tokens
 
     def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Appends keys and values (batch, heads, new, head_width) to the next slot, and returns all that it has."""
         slot = self._next_slot
         self._next_slot += 1
         if slot == len(self.slots):
@@ -36,7 +40,7 @@ class KVCache:
 
 
 class Rotary(nn.Module):
-    """Rotary position embedding (Su et al. 2021) over (batch, time, heads, head_width)."""
+    """Rotary position embedding (Su et al. 2021)."""
 
     cos: Tensor
     sin: Tensor
@@ -48,12 +52,17 @@ class Rotary(nn.Module):
         self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], dim=-1)[:, None], persistent=False)
 
     def forward(self, x: Tensor, start: int) -> Tensor:
-        places = slice(start, start + x.size(1))
-        return torch.addcmul(x * self.cos[places], x.roll(x.size(-1) // 2, dims=-1), self.sin[places]).to(x.dtype)
+        """Rotates x (batch, time, heads, head_width), whose first position is ``start``."""
+        positions = slice(start, start + x.size(1))
+        return torch.addcmul(
+            x * self.cos[positions],
+            x.roll(x.size(-1) // 2, dims=-1),  # swaps the halves; the first one's minus sign is in self.sin
+            self.sin[positions],
+        ).to(x.dtype)
 
 
 class SelfAttention(nn.Module):
-    """Multi-head attention over (batch, time, width). When ``causal``, no place sees a later one."""
+    """Multi-head self-attention. When it is ``causal``, no position sees a later one."""
 
     def __init__(
         self,
@@ -66,16 +75,22 @@ class SelfAttention(nn.Module):
         causal: bool = True,
     ) -> None:
         super().__init__()
-        self.heads, self.dropout, self.qk_norm = heads, dropout, qk_norm
-        self.rotary, self.causal = rotary, causal
+        self.heads = heads
+        self.dropout = dropout
+        self.qk_norm = qk_norm
+        self.rotary = rotary
+        self.causal = causal
+        #: What ``qk_norm`` applies to queries and keys.
         self.normalize: Callable[..., Tensor] = F.rms_norm
-        #: Gives scores to add to those of queries and keys, from the queries and the number of keys.
+        #: Relative attention: a module that returns a bias for the logits, given the queries and the number of keys.
         self.relative: nn.Module | None = None
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.out = nn.Linear(width, width, bias=bias)
 
     def forward(self, x: Tensor, start: int = 0, cache: KVCache | None = None) -> Tensor:
+        """Maps x (batch, time, width) to the same shape. ``start`` is the number of tokens already in the cache."""
         batch, time, width = x.shape
+        # Queries and keys stay in one tensor for now, so that one call normalizes or rotates both.
         qk, value = self.qkv(x).view(batch, time, 3 * self.heads, -1).split([2 * self.heads, self.heads], dim=2)
         if self.qk_norm:
             qk = self.normalize(qk, qk.shape[-1:], eps=1e-6)
@@ -91,7 +106,7 @@ class SelfAttention(nn.Module):
             mask = torch.ones(time, start + time, dtype=torch.bool, device=x.device).tril(start)
         if self.relative is not None and mask is not None:
             mask = self.relative(query * query.size(-1) ** -0.5, start + time).masked_fill(~mask, -torch.inf)
-        mixed = F.scaled_dot_product_attention(
+        attended = F.scaled_dot_product_attention(
             query,
             key,
             value,
@@ -99,17 +114,18 @@ class SelfAttention(nn.Module):
             dropout_p=self.dropout if self.training else 0.0,
             is_causal=self.causal and mask is None,
         )
-        return self.out(mixed.transpose(1, 2).reshape(batch, time, width))
+        return self.out(attended.transpose(1, 2).reshape(batch, time, width))
 
 
 class NGramEmbedding(nn.Module):
-    """Embeds the last 2, 3, ... ``order`` tokens at each place through one hashed table.
+    """Embeds the last 2, 3, ... ``order`` tokens at each position through one hashed table.
 
     Short-range statistics then cost a lookup, where attention needs hundreds of steps to find them.
     """
 
     _PRIME = 2_147_483_647
-    _MULTIPLIER = 1_000_003
+    _TOKEN_MULTIPLIER = 1_000_003
+    _HASH_MULTIPLIER = 48_271
 
     def __init__(self, order: int, buckets: int, width: int) -> None:
         super().__init__()
@@ -117,19 +133,21 @@ class NGramEmbedding(nn.Module):
         self.table = nn.Embedding(buckets, width)
 
     def forward(self, tokens: Tensor, start: int) -> Tensor:
-        """(batch, time) ids to (batch, time - start, width)."""
+        """Returns the summed embeddings (batch, time - start, width) for ids (batch, time), from ``start`` on."""
         time = tokens.size(1)
+        # Ids are raised by one, so that 0 can stand for what lies before the first token.
         padded = F.pad(tokens + 1, (self.order - 1, 0))
-        hashed, rows = tokens + 1, []
-        for back in range(1, self.order):
-            earlier = padded[:, self.order - 1 - back :][:, :time]
-            hashed = (hashed + earlier * self._MULTIPLIER + back) * 48_271 % self._PRIME
-            rows.append(hashed[:, start:])
-        return self.table(torch.stack(rows) % self.table.num_embeddings).sum(0)
+        hashed = tokens + 1
+        hashes = []
+        for distance in range(1, self.order):
+            earlier = padded[:, self.order - 1 - distance :][:, :time]
+            hashed = (hashed + earlier * self._TOKEN_MULTIPLIER + distance) * self._HASH_MULTIPLIER % self._PRIME
+            hashes.append(hashed[:, start:])
+        return self.table(torch.stack(hashes) % self.table.num_embeddings).sum(0)
 
 
 def run_block(block: Callable[..., Tensor], recompute: bool, *inputs: Any) -> Tensor:
-    """Call a block; with ``recompute`` its activations are rebuilt in the backward pass rather than kept."""
+    """Calls a block. ``recompute`` is activation checkpointing: the backward pass computes the activations again."""
     if recompute and torch.is_grad_enabled():
         return checkpoint(block, *inputs, use_reentrant=False)
     return block(*inputs)

@@ -1,5 +1,7 @@
 """The Tiny Recursive Model (Jolicoeur-Martineau 2025), made causal."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -7,10 +9,20 @@ from torch.nn import functional as F
 from .layers import KVCache, Rotary, SelfAttention, run_block
 
 
+class Depth(NamedTuple):
+    """How often the blocks are applied. It changes the shape of no weight."""
+
+    cycles: int
+    latent_steps: int
+    supervision_steps: int
+
+
 class PostNormBlock(nn.Module):
+    """Applies causal attention and a SwiGLU layer to (batch, time, width), with a norm after each residual sum."""
+
     def __init__(self, width: int, heads: int, inner: int, dropout: float, rotary: Rotary) -> None:
         super().__init__()
-        self.attention = SelfAttention(width, heads, False, 0.0, rotary)
+        self.attention = SelfAttention(width, heads, bias=False, dropout=0.0, rotary=rotary)
         self.gate_and_up = nn.Linear(width, 2 * inner, bias=False)
         self.down = nn.Linear(inner, width, bias=False)
         self.norm = nn.RMSNorm(width, eps=1e-5, elementwise_affine=False)
@@ -23,9 +35,10 @@ class PostNormBlock(nn.Module):
 
 
 class TRNTRNet(nn.Module):
-    """Ids (batch, time) to next-token logits. :class:`~..trntr.TRNTR` explains the arguments.
+    """Predicts each next token. :class:`~..trntr.TRNTR` explains the arguments.
 
-    ``depth`` is (cycles, latent steps, supervision steps), or None for one pass of the blocks. It shapes no weight.
+    As in the paper, x is the embedded input, y the answer, z the latent state, and f the blocks. With no ``depth``,
+    the answer is f(x).
     """
 
     y_start: Tensor
@@ -39,12 +52,13 @@ class TRNTRNet(nn.Module):
         heads: int,
         width: int,
         inner: int,
-        depth: tuple[int, int, int] | None,
+        depth: Depth | None,
         dropout: float = 0.0,
         recompute: bool = False,
     ) -> None:
         super().__init__()
-        self.depth, self.recompute = depth, recompute
+        self.depth = depth
+        self.recompute = recompute
         rotary = Rotary(width // heads, context)
         self.embedding = nn.Embedding(vocab_size, width)
         self.blocks = nn.ModuleList(PostNormBlock(width, heads, inner, dropout, rotary) for _ in range(layers))
@@ -53,7 +67,10 @@ class TRNTRNet(nn.Module):
         self.register_buffer("z_start", torch.randn(width))
 
     def forward(self, tokens: Tensor, cache: KVCache | None = None, every_step: bool = False) -> Tensor:
-        """The last supervision step's logits or, with ``every_step``, all of them: (steps, batch, time, vocabulary)."""
+        """Returns the last supervision step's logits (batch, time, vocab_size) for ids (batch, time).
+
+        With ``every_step`` it returns those of all the steps: (steps, batch, time, vocab_size).
+        """
         start = 0 if cache is None else cache.advance(tokens).size(1) - tokens.size(1)
         x = self.embedding(tokens)
         answers = [self._f(x, start, cache)] if self.depth is None else self._recurse(x, start, cache, *self.depth)
@@ -67,12 +84,16 @@ class TRNTRNet(nn.Module):
     def _recurse(
         self, x: Tensor, start: int, cache: KVCache | None, cycles: int, latent_steps: int, supervision_steps: int
     ) -> list[Tensor]:
+        """Returns the answer y (batch, time, width) after each supervision step."""
+
         def cycle(y: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
             for _ in range(latent_steps):
                 z = self._f(z + y + x, start, cache)
             return self._f(y + z, start, cache), z
 
-        y, z, answers = self.y_start, self.z_start, []
+        y = self.y_start
+        z = self.z_start
+        answers = []
         for _ in range(supervision_steps):
             with torch.no_grad():
                 for _ in range(cycles - 1):

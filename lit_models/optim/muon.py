@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
 # Brings an orthogonal update to the size of an AdamW update, so that one learning rate serves both (Liu et al. 2025).
 _ADAMW_RMS = 0.2
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Push the singular values of each of (count, rows, columns) towards 1; rows must not outnumber columns."""
-    a, b, c = _NEWTON_SCHULZ
+    """Pushes the singular values of matrices (count, rows, columns) towards 1. Rows must not outnumber columns."""
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     fast_bf16 = matrices.is_cuda and torch.cuda.get_device_capability(matrices.device)[0] >= 8
     x = matrices.to(torch.bfloat16 if fast_bf16 else torch.float32)
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    for _ in range(_ITERATIONS):
+    for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.to(matrices.dtype)
@@ -44,11 +44,15 @@ class MuonWithAdamW(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if parameters:
-                (self._muon if group["muon"] else self._adamw)(group, parameters)
+            if not parameters:
+                continue
+            if group["muon"]:
+                self._muon_step(group, parameters)
+            else:
+                self._adamw_step(group, parameters)
         return loss
 
-    def _muon(self, group: dict[str, Any], parameters: list[Any]) -> None:
+    def _muon_step(self, group: dict[str, Any], parameters: list[Any]) -> None:
         # Matrices of one shape go through the iteration together: for small ones the calls cost more than the work.
         by_shape = defaultdict(list)
         for parameter in parameters:
@@ -56,8 +60,9 @@ class MuonWithAdamW(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(parameter)
             state["momentum"].lerp_(parameter.grad, 1 - group["momentum"])
-            update = parameter.grad.lerp(state["momentum"], group["momentum"])
+            update = parameter.grad.lerp(state["momentum"], group["momentum"])  # Nesterov's look-ahead
             if update.size(0) > update.size(1):
+                # These are views, so the step below still changes the parameter itself.
                 parameter, update = parameter.T, update.T
             by_shape[update.shape].append((parameter, update))
         for (_, columns), pairs in by_shape.items():
@@ -67,7 +72,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * columns**0.5)
 
-    def _adamw(self, group: dict[str, Any], parameters: list[Any]) -> None:
+    def _adamw_step(self, group: dict[str, Any], parameters: list[Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
             if not state:
@@ -75,12 +80,12 @@ class MuonWithAdamW(torch.optim.Optimizer):
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
         adamw(
-            parameters,
-            [parameter.grad for parameter in parameters],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [],
-            [state["step"] for state in states],
+            params=parameters,
+            grads=[parameter.grad for parameter in parameters],
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
             fused=group["fused"],
             amsgrad=False,
             beta1=group["betas"][0],

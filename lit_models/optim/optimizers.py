@@ -1,4 +1,4 @@
-"""Which parameter gets which treatment, and the optimizer that gives it."""
+"""Sorts a network's parameters into groups, and builds the optimizer for them."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from .muon import MuonWithAdamW
 
 
 def parameters_by_role(net: nn.Module, heads: Collection[nn.Module]) -> dict[str, list[nn.Parameter]]:
-    """Sort trainable parameters into hidden matrices, embeddings, heads, other kernels, and norms and biases."""
+    """Sorts the trainable parameters into hidden matrices, embeddings, heads, other kernels, and norms and biases."""
     roles: dict[str, list[nn.Parameter]] = {"matrix": [], "embedding": [], "head": [], "kernel": [], "vector": []}
     seen = set()
     for module in net.modules():
@@ -35,18 +35,19 @@ def parameters_by_role(net: nn.Module, heads: Collection[nn.Module]) -> dict[str
 def build_optimizer(
     roles: dict[str, list[nn.Parameter]], settings: Mapping[str, Any], fused: bool
 ) -> torch.optim.Optimizer:
-    """The optimizer that a :class:`~.base.BaseModule`'s settings describe."""
-    scales = {"embedding": settings["embedding_lr_scale"], "head": settings["head_lr_scale"]}
+    """Returns the optimizer that a :class:`~..base.BaseModule`'s settings describe, with a group for each role."""
+    lr_scales = {"embedding": settings["embedding_lr_scale"], "head": settings["head_lr_scale"]}
     groups = [
         {
             "params": parameters,
             "name": role,
-            "lr": settings["lr"] * scales.get(role, 1.0),
+            "lr": settings["lr"] * lr_scales.get(role, 1.0),
             "weight_decay": 0.0 if role == "vector" else settings["weight_decay"],
         }
         for role, parameters in roles.items()
     ]
-    betas, eps = (settings["beta1"], settings["beta2"]), settings["eps"]
+    betas = (settings["beta1"], settings["beta2"])
+    eps = settings["eps"]
     if settings["optimizer"] == "muon":
         groups = [{**group, "muon": group["name"] == "matrix"} for group in groups]
         return MuonWithAdamW(groups, betas, eps, settings["muon_momentum"], fused)
@@ -66,7 +67,7 @@ def _adamw_8bit(
 ) -> torch.optim.Optimizer:
     from bitsandbytes.optim import AdamW8bit
 
-    # The import succeeds without kernels for this device; only a step on a tensor large enough for 8 bits tells.
+    # The import succeeds even without kernels for this device. A step on a tensor large enough for 8 bits does not.
     probe = nn.Parameter(torch.zeros(4096, device=groups[0]["params"][0].device))
     probe.grad = torch.ones_like(probe)
     AdamW8bit([probe]).step()

@@ -8,16 +8,20 @@ from torch.optim.lr_scheduler import LRScheduler
 
 
 class WarmupDecay(LRScheduler):
-    """Linear warm-up, then cosine or linear decay that reaches ``floor`` (a fraction of the peak) at the last step.
+    """Warms up linearly, then decays along a cosine or a line to ``floor``, a fraction of the peak rate.
 
     The first step has a rate above zero, and steps past ``length`` hold the floor.
     """
 
     def __init__(self, optimizer: Optimizer, length: int, warmup: int, shape: str, floor: float) -> None:
-        self.length, self.warmup, self.shape, self.floor = length, warmup, shape, floor
+        self.length = length
+        self.warmup = warmup
+        self.shape = shape
+        self.floor = floor
         super().__init__(optimizer)
 
     def factor(self, finished_steps: int) -> float:
+        """Returns the next step's learning rate as a fraction of the peak."""
         if finished_steps >= self.length:
             return self.floor
         if finished_steps < self.warmup:
@@ -33,7 +37,7 @@ class WarmupDecay(LRScheduler):
         return {"last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Only the position is restored, so that the rates in force are those of the module's settings."""
+        """Restores only the step, so that the rates follow the module's settings even if those have changed."""
         self.last_epoch = state_dict["last_epoch"]
         self._last_lr = self.get_lr()
         for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):

@@ -1,4 +1,5 @@
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import yaml
 
 from litrig import workflows
+from litrig.datamodules.market.features import FEATURES
 from litrig.datamodules.prepare.demo import synthetic_bars
 from litrig.lit_models import Conformer
 from litrig.lit_models.forecast.metrics import ForecastMetrics
@@ -176,3 +178,15 @@ def test_the_card_has_a_column_for_each_horizon(planted):
     first = {cells[1]: cells[3] for cells in map(str.split, card.splitlines()) if len(cells) > 3}
     assert float(first["`test/mae`"]) == pytest.approx(measured["test/mae/1"], rel=0.005)
     assert int(first["`test/moves`"]) == measured["test/moves/1"]
+
+
+def test_the_export_names_the_features_that_the_data_has():
+    settings = Conformer(features=len(FEATURES), lookback=8, horizons=(1, 5), bar_seconds=60, max_move=0.3).hparams
+    assert json.loads(Conformer.export_files(settings)["features.json"]) == {
+        "features": list(FEATURES),
+        "lookback": 8,
+        "horizons": [1, 5],
+        "bar_seconds": 60,
+        "max_move": 0.3,
+        "scale_targets": True,
+    }

@@ -4,7 +4,7 @@ import torch
 from litrig.core import UserError
 from litrig.core.tokenizer import Tokenizer
 from litrig.lit_models import GPT
-from litrig.lit_models.language.sampling import pick
+from litrig.lit_models.language.sampling import sample_token
 from litrig.lit_models.nets.layers import KVCache
 
 FORMS = [{"form": "gpt2"}, {"form": "modern"}, {"form": "modern", "ngram_order": 4, "ngram_buckets": 97}]
@@ -101,7 +101,7 @@ def test_the_seed_decides_the_sample():
 )
 def test_sampling_frequencies(temperature, top_k, top_p, expected):
     logits, random = torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), torch.Generator().manual_seed(0)
-    drawn = torch.tensor([pick(logits, temperature, top_k, top_p, random) for _ in range(3000)])
+    drawn = torch.tensor([sample_token(logits, temperature, top_k, top_p, random) for _ in range(3000)])
     frequencies = (drawn.bincount(minlength=4) / 3000).tolist()
     assert frequencies == pytest.approx(expected, abs=0.03)
     assert [value == 0 for value in frequencies] == [value == 0 for value in expected]

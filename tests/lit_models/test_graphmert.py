@@ -24,7 +24,7 @@ from litrig.lit_models import GraphMERT
 from litrig.lit_models.graph.metrics import GraphMetrics, ranking_sums
 from litrig.lit_models.graph.tails import likeliest_tails, tail_losses
 from litrig.lit_models.nets.graphmert import path_lengths
-from litrig.workflows.inference.completion import spelled
+from litrig.workflows.inference.completion import restore_spacing
 from tests.dense_graphmert import dense_mlm_loss, dense_relation_loss, dense_states, densified
 from tests.inputs import synthetic_code
 
@@ -142,7 +142,7 @@ def test_leaves_of_one_root_get_their_own_relations(graphs):
 def test_the_search_finds_the_likeliest_tails_with_the_probabilities_of_the_loss(graphs, copy):
     module, batch = model_and_batch(graphs, {"copy_from_text": copy})
     with torch.no_grad():
-        tails = module.net.hidden_tails(module(batch), batch)[torch.tensor([0])]
+        tails = module.net.masked_tails(module(batch), batch)[torch.tensor([0])]
         found, chances = likeliest_tails(module.net, tails, [])
         scored = (-tail_losses(module.net, tails[torch.zeros(10).long()], found[0])).exp()
         singles = torch.full((module.hparams["vocab_size"], 7), -100)
@@ -247,10 +247,10 @@ def test_a_leaf_does_not_give_away_a_masked_word_that_is_spelled_without_its_bla
 
 
 def test_a_tail_is_spelled_as_in_the_text_or_without_stray_blanks():
-    assert spelled("COVID - 19", "Of COVID-19, a - b") == "COVID-19"
-    assert spelled("a - b", "Of COVID-19, a - b") == "a - b"
-    assert spelled("os . path", "") == "os.path"
-    assert spelled("Crohn ' s disease", "") == "Crohn's disease"
+    assert restore_spacing("COVID - 19", "Of COVID-19, a - b") == "COVID-19"
+    assert restore_spacing("a - b", "Of COVID-19, a - b") == "a - b"
+    assert restore_spacing("os . path", "") == "os.path"
+    assert restore_spacing("Crohn ' s disease", "") == "Crohn's disease"
 
 
 def test_it_trains_and_validates_in_pure_bf16(graphs):

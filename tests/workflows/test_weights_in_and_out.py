@@ -2,15 +2,23 @@
 
 import argparse
 import json
+import os
+import stat
+import sys
 from pathlib import Path
 from unittest import mock
 
+import lightning
 import pytest
 import torch
 import transformers
 
 from litrig import workflows
+from litrig.core import UserError
+from litrig.core.model_protocols import TransformersModel
 from litrig.core.tokenizer import Tokenizer
+from litrig.datamodules import TokenFiles
+from litrig.lit_models import GPT, BaseModule
 from litrig.workflows.weights import foreign_weights
 from tests.inputs import synthetic_text
 from tests.projects import gpt_args, last_checkpoint
@@ -42,6 +50,133 @@ def test_bf16_damage_and_overwriting(litrig, tokens):
     assert "already exists" in litrig("export", "run", "--out=full", status=2)
     (half / "model.safetensors").write_bytes(b"cut")
     assert "missing or damaged" in litrig("generate", "half", status=2)
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
+def test_every_exported_file_follows_the_umask(litrig, tokens, umask, mode):
+    litrig(*gpt_args(tokens, "run", steps=1))
+    before = os.umask(umask)
+    try:
+        folder = workflows.export("run", "export")
+    finally:
+        os.umask(before)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {mode}
+
+
+class AddsToItsExport:
+    inference_verb = "classify"
+    usage_example = "model = load(FOLDER, Mine)\nmodel.classify(x)"
+
+    @classmethod
+    def export_files(cls, settings):
+        return {"labels.txt": ",".join(settings["labels"]), "logo.bin": b"\xff"}
+
+
+class Plain(AddsToItsExport, lightning.LightningModule):
+    def __init__(self, labels):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = torch.nn.Linear(3, len(labels))
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class OnBaseModule(AddsToItsExport, BaseModule):
+    def __init__(self, labels, **kwargs):
+        super().__init__(**kwargs)
+        self.net = torch.nn.Linear(3, len(labels))
+
+    def training_values(self, batch, logged):
+        return {"loss": self.net(batch).square().mean()}
+
+
+class Converted(Plain):
+    @classmethod
+    def to_transformers(cls, state_dict, settings, tokenizer):
+        return TransformersModel({f"theirs.{name}": w for name, w in state_dict.items()}, {"model_type": "mine"})
+
+    @classmethod
+    def from_transformers(cls, weights, settings):
+        return {name.removeprefix("theirs."): w for name, w in weights.items()}
+
+
+class OwnGPT(GPT):
+    pass
+
+
+def trained(model_class):
+    model = model_class(["cat", "dog"])
+    workflows.trainer("run", max_steps=2, accelerator="cpu").fit(model, torch.utils.data.DataLoader(torch.rand(4, 3)))
+    return model
+
+
+def file_names(folder):
+    return {path.name for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("model_class", [Plain, OnBaseModule, Converted])
+def test_a_class_from_outside_adds_to_its_export_and_loads_from_it(model_class):
+    model = trained(model_class)
+    folder = workflows.export("run", "export")
+    assert (folder / "labels.txt").read_text() == "cat,dog" and (folder / "logo.bin").read_bytes() == b"\xff"
+    assert "\n    model = load(FOLDER, Mine)\n    model.classify(x)\n" in (folder / "README.md").read_text()
+    assert (b"theirs.net.weight" in (folder / "model.safetensors").read_bytes()) == (model_class is Converted)
+    loaded = workflows.load(folder)
+    assert type(loaded) is model_class
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(UserError, match=r"does not generate text\. Use: litrig classify"):
+        workflows.generate(folder)
+
+
+@pytest.mark.parametrize("named", ["unimported.Mine", "litrig.lit_models.absent.Mine"])
+def test_export_imports_no_class_that_a_checkpoint_names(litrig, monkeypatch, tmp_path, named):
+    model = trained(Converted)
+    Path("unimported.py").write_text("class Mine: ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    checkpoint = last_checkpoint("run")
+    checkpoint["litrig"]["model_class"] = named
+    torch.save(checkpoint, "named.ckpt")
+    assert f"{named} has not been imported" in litrig("export", "named.ckpt", "--out=plain")
+    assert "unimported" not in sys.modules
+    assert file_names("plain") == {"README.md", "config.json", "model.safetensors"}
+    assert "litrig.workflows.load(FOLDER, model_class)" in Path("plain/README.md").read_text()
+    torch.testing.assert_close(workflows.load("plain", Converted).state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert "labels.txt" in file_names(workflows.export("named.ckpt", "full", model_class=Converted))
+
+
+def test_a_converted_export_needs_its_class(monkeypatch):
+    model = trained(Converted)
+    workflows.export("run", "export")
+    monkeypatch.delattr(sys.modules[__name__], "Converted")
+    with pytest.raises(UserError, match="Converted can convert them back"):
+        workflows.load("export")
+    torch.testing.assert_close(workflows.load("export", type(model)).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["config.json", "README.md", "../beside.txt", "folder/inside.txt", ".."])
+def test_an_added_file_replaces_none_and_stays_in_the_folder(monkeypatch, name):
+    trained(Plain)
+    monkeypatch.setattr(Plain, "export_files", lambda settings: {name: "text"})
+    with pytest.raises(UserError, match="cannot add"):
+        workflows.export("run", "export")
+    assert file_names(".") == {"run"}
+
+
+def test_a_subclass_of_gpt_claims_neither_its_layout_nor_its_command(tokens):
+    data = TokenFiles(tokens, context=8)
+    workflows.trainer("run", max_steps=1).fit(OwnGPT("gpt2", 1, 1, 8, **data.model_settings), data)
+    card = (workflows.export("run", "export") / "README.md").read_text()
+    assert "transformers" not in card and "litrig generate" not in card
+    assert workflows.generate("export", "the", seed=0) == workflows.generate("run", "the", seed=0)
+
+
+def test_generate_refuses_another_models_option(litrig, tokens):
+    litrig(*gpt_args(tokens, "run", steps=1))
+    assert "--cycles is no option of a GPT" in litrig("generate", "run", "--cycles=2", status=2)
 
 
 def test_the_card_has_only_what_was_measured_on_these_weights(litrig, tokens):

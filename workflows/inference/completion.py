@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...core.errors import require
+from ...core.chain_graph import RANKED
+from ...core.errors import UserError, require
 from ...core.files import write_text
 from ...core.messages import say
 from ...core.run.folder import StrPath
@@ -20,11 +21,13 @@ from ...datamodules.graphs.store import Graph, marker_ids, tail_type
 from ...datamodules.prepare.graphs.chunks import TEXT_ROOTS, Chunk, covering
 from ...datamodules.prepare.graphs.records import HEAD, RELATION, read_records
 from ...datamodules.prepare.graphs.text_facts import find_head, words_of
+from ...lit_models import GraphMERT
 from ..weights.trained import load_for
 from .outputs import check_new, csv_text
 
 MAX_TAILS = 100
-_QUERIES_AT_ONCE = 32
+_BATCH_SIZE = 32
+#: The names that a file of queries may give to its column of text.
 _TEXT = ("text", "code", "sentence", "context")
 
 
@@ -32,7 +35,7 @@ class _Query(NamedTuple):
     text: str
     head: str
     relation: str
-    #: What a message about it begins with.
+    #: Begins an error message about the query, as in "Line 3 of queries.csv: ".
     where: str = ""
 
 
@@ -46,7 +49,9 @@ def complete(
     out: StrPath | None = None,
     encoding: str = "utf-8",
 ) -> list[dict[str, Any]]:
-    """The likeliest tails: rows of ``query`` (from 1), ``head``, ``relation``, ``rank``, ``tail``, ``probability``.
+    """Returns the likeliest tails of a head and a relation in a text.
+
+    A row has ``query`` (counted from 1), ``head``, ``relation``, ``rank``, ``tail`` and ``probability``.
 
     Args:
         run: A GraphMERT's run folder, checkpoint file or export.
@@ -62,71 +67,94 @@ def complete(
     require(not any(given) if queries else all(given), "Give --text, --head and --relation, or else --queries.")
     require(0 < top_k <= MAX_TAILS, f"--top_k must be from 1 to {MAX_TAILS}, not {top_k}.")
     check_new(out)
-    asked = [_Query(*(str(value).strip() for value in (text, head, relation)))]
     if queries:
-        records = read_records(os.fspath(queries), (_TEXT, HEAD, RELATION), encoding)
-        asked = [_Query(*values, where=f"{line}: ") for line, values in records]  # type: ignore[misc]
-        require(asked, f"{queries} has no queries.")
-    model = load_for("complete", run)
+        asked = _read_queries(queries, encoding)
+    else:
+        asked = [_Query(str(text).strip(), str(head).strip(), str(relation).strip())]
+    model = load_for("complete triples", run, GraphMERT)
     require(model.net.tail_head, f"{run} was trained to predict relations only. Train with --data.mnm both or tail.")
-    require(model.tokenizer, f"{run} was not trained on ChainGraphs, so its tokenizer is not known.")
-    masker = Masker(model.tokenizer)
-    graphs = [_laid_out(query, model.tokenizer, masker, model.relations) for query in asked]
+    tokenizer = model.tokenizer
+    if tokenizer is None:
+        raise UserError(f"{run} was not trained on ChainGraphs, so its tokenizer is not known.")
+    masker = Masker(tokenizer)
+    graphs = [_query_graph(query, tokenizer, masker, model.relations) for query in asked]
 
     rows: list[dict[str, Any]] = []
-    searched = _searched(model, graphs, max(10, 2 * top_k))
-    for number, (query, candidates) in enumerate(zip(asked, searched, strict=True), start=1):
-        tails: Counter[str] = Counter()
-        for tail, chance in candidates:  # several spellings in tokens may give one text
-            tails.update({spelled(tail, query.text): chance})
-        del tails[""]
-        about = {"query": number, "head": query.head, "relation": query.relation}
-        for rank, (tail, chance) in enumerate(tails.most_common(top_k), start=1):
-            rows.append(about | {"rank": rank, "tail": tail, "probability": chance})
+    # Several sequences of tokens may spell one tail, so the search is wider than top_k.
+    results = _search_tails(model, tokenizer, graphs, beam_width=max(RANKED, 2 * top_k))
+    for number, (query, candidates) in enumerate(zip(asked, results, strict=True), start=1):
+        probabilities: Counter[str] = Counter()
+        for tail, probability in candidates:
+            probabilities.update({restore_spacing(tail, query.text): probability})
+        del probabilities[""]
+        about_query = {"query": number, "head": query.head, "relation": query.relation}
+        for rank, (tail, probability) in enumerate(probabilities.most_common(top_k), start=1):
+            rows.append(about_query | {"rank": rank, "tail": tail, "probability": probability})
     if out:
         write_text(Path(out), as_csv(rows))
         say(f"Wrote {len(rows):,} tails to {out}.")
     return rows
 
 
-def _searched(model: Any, graphs: list[Arrays], width: int) -> Iterator[list[tuple[str, float]]]:
-    """For each graph, the tails that a beam search finds, with their probabilities."""
-    for first in range(0, len(graphs), _QUERIES_AT_ONCE):
-        arrays = join(graphs[first : first + _QUERIES_AT_ONCE])
+def _read_queries(path: StrPath, encoding: str) -> list[_Query]:
+    records = read_records(os.fspath(path), (_TEXT, HEAD, RELATION), encoding)
+    queries = [_Query(text, head, relation, where=f"{line}: ") for line, (text, head, relation) in records]
+    require(queries, f"{path} has no queries.")
+    return queries
+
+
+def _search_tails(
+    model: GraphMERT, tokenizer: Tokenizer, graphs: list[Arrays], beam_width: int
+) -> Iterator[list[tuple[str, float]]]:
+    """Yields, for each graph, the tails that a beam search finds, with their probabilities."""
+    for start in range(0, len(graphs), _BATCH_SIZE):
+        arrays = join(graphs[start : start + _BATCH_SIZE])
         batch = {name: torch.from_numpy(values).to(model.device) for name, values in arrays.items()}
         with torch.no_grad():
-            found, chances = model.likeliest_tails(model(batch), batch, width)
-        for tails, own_chances in zip(found.tolist(), chances.tolist(), strict=True):
-            texts = (model.tokenizer.decode([token for token in tail if token != IGNORE]).strip() for tail in tails)
-            yield list(zip(texts, own_chances, strict=True))
+            tokens, probabilities = model.likeliest_tails(model(batch), batch, beam_width)
+        for tails, tail_probabilities in zip(tokens.tolist(), probabilities.tolist(), strict=True):
+            texts = [tokenizer.decode([token for token in tail if token != IGNORE]).strip() for tail in tails]
+            yield list(zip(texts, tail_probabilities, strict=True))
 
 
-def _laid_out(query: _Query, tokenizer: Tokenizer, masker: Masker, relations: list[str]) -> Arrays:
+def _query_graph(query: _Query, tokenizer: Tokenizer, masker: Masker, relations: list[str]) -> Arrays:
+    """Returns the model's input for a query: the text around the head, and one triple whose tail is masked."""
     text, head, relation, where = query
     require(
         relation.lower() in relations, f"{where}The relation {relation!r} is unknown. Known: {', '.join(relations)}."
     )
-    span = find_head(head, text)
-    require(span, f"{where}The head {head!r} is not in the text as a whole word.")
+    head_characters = find_head(head, text)
+    if not head_characters:
+        raise UserError(f"{where}The head {head!r} is not in the text as a whole word.")
     ids, offsets = tokenizer.encode_with_offsets(text)
-    tokens = covering(offsets, *span or (0, 0))
-    require(0 < len(tokens) <= TEXT_ROOTS // 2, f"{where}The head must have from 1 to {TEXT_ROOTS // 2} tokens.")
-    start = max(0, min(tokens.start - TEXT_ROOTS // 4, len(ids) - TEXT_ROOTS))
+    head_tokens = covering(offsets, *head_characters)
+    require(0 < len(head_tokens) <= TEXT_ROOTS // 2, f"{where}The head must have from 1 to {TEXT_ROOTS // 2} tokens.")
+
+    # Where the text is long enough, a quarter of the window lies before the head.
+    start = max(0, min(head_tokens.start - TEXT_ROOTS // 4, len(ids) - TEXT_ROOTS))
     opening, closing, mask = marker_ids(tokenizer)
     chunk = Chunk([opening, *ids[start : start + TEXT_ROOTS], closing])
-    chunk.hang(range(tokens.start - start + 1, tokens.stop - start + 1), relations.index(relation.lower()), [mask])
+    shift = 1 - start  # root 0 is the opening token
+    chunk.hang(range(head_tokens.start + shift, head_tokens.stop + shift), relations.index(relation.lower()), [mask])
     graph = Graph(np.array(chunk.roots), np.array(chunk.tails, tail_type("<u4")))
-    hidden = Hidden(graph.roots, np.zeros((0, 2), dtype=np.int64), np.array([False]), np.array([True]))
-    return masker.lay_out(graph, hidden, len(relations))
+    no_spans = np.zeros((0, 2), dtype=np.int64)
+    only_the_tail = Hidden(graph.roots, no_spans, relations=np.array([False]), tails=np.array([True]))
+    return masker.lay_out(graph, only_the_tail, len(relations))
 
 
-def spelled(tail: str, text: str) -> str:
-    """The default tokenizer keeps no blanks, and puts one around all punctuation. The text knows better, if it has
-    the tail; otherwise the marks that usually join words do."""
-    pattern = r"\s*".join(map(re.escape, tail.split()))
-    found = [" ".join(match.split()) for match in re.findall(pattern, text)] if " " in tail else []
-    same_words = [match for match in found if words_of(match) == words_of(tail)]
-    return same_words[0] if same_words else re.sub(r" ?([./'\u2019-]) ?", r"\1", tail)
+def restore_spacing(tail: str, text: str) -> str:
+    """Returns a decoded tail with its spaces put right, as in "os.path" for "os . path".
+
+    The default tokenizer keeps no spaces, and decodes with one around all punctuation. If the text has the tail, its
+    spelling is taken. Otherwise the spaces are dropped around the marks that usually join words.
+    """
+    if " " in tail:
+        with_any_spacing = r"\s*".join(map(re.escape, tail.split()))
+        for match in re.findall(with_any_spacing, text):
+            spelling = " ".join(match.split())
+            if words_of(spelling) == words_of(tail):
+                return spelling
+    return re.sub(r" ?([./'\u2019-]) ?", r"\1", tail)
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:
@@ -134,4 +162,5 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
 
 
 def as_lines(rows: list[dict[str, Any]]) -> str:
+    """Returns the rows of one query for the screen: a probability and a tail on each line."""
     return "".join(f"{row['probability']:.4f}  {' '.join(row['tail'].split())}\n" for row in rows)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,7 +15,11 @@ from ...datamodules.tokens.music_vocabulary import END, START, MusicVocabulary, 
 from ...lit_models import CausalLM
 from .outputs import save_figure
 
+if TYPE_CHECKING:
+    from symusic import Score
+
 DEFAULT_TOKENS = 1024
+_MAX_LEGEND_ENTRIES = 21
 
 
 def compose(
@@ -26,35 +30,40 @@ def compose(
     max_new_tokens: int = DEFAULT_TOKENS,
     **sampling: Any,
 ) -> None:
-    """Write the primer, if any, and what follows it, until the model ends the piece or has used its tokens."""
+    """Writes the primer, if any, and what follows it, until the model ends the piece or has used its tokens."""
     tokenizer = model.tokenizer
     assert tokenizer is not None
-    vocabulary, chorale, names = MusicVocabulary(tokenizer), is_chorale(tokenizer), [START]
+    vocabulary = MusicVocabulary(tokenizer)
+    encode = scores.encode_chorale if is_chorale(tokenizer) else scores.encode_events
+    decode = scores.decode_chorale if is_chorale(tokenizer) else scores.decode_events
+    may_follow = torch.from_numpy(vocabulary.may_follow())
+    end = tokenizer.vocabulary.get(END)
+    prompt_events = [START]
     if primer is not None:
         try:
-            names += (scores.encode_chorale if chorale else scores.encode_events)(scores.read_score(os.fspath(primer)))
+            prompt_events += encode(scores.read_score(os.fspath(primer)))
         except UserError as error:
             raise UserError(f"Cannot use the primer {primer}: {error}.") from error
-    may_follow, end = torch.from_numpy(vocabulary.may_follow()), tokenizer.vocabulary.get(END)
-    if primer is not None and end is not None:
-        may_follow[:, end] = False  # a primer is often a whole piece, which the model would just end
-    prompt = [tokenizer.vocabulary[name] for name in names]
+        if end is not None:
+            may_follow[:, end] = False  # a primer is often a whole piece, which the model would just end
+
+    prompt = [tokenizer.vocabulary[event] for event in prompt_events]
     ids = model.generate_ids(prompt, max_new_tokens, may_follow=may_follow, end=end, **sampling)
-    decode = scores.decode_chorale if chorale else scores.decode_events
-    score = decode(names + [vocabulary.names[token] for token in ids])
+    score = decode(prompt_events + [vocabulary.names[token] for token in ids])
     if not score.note_num():
         raise RunError("The model wrote no note. Raise --max_new_tokens or --temperature, or train for longer.")
     with atomic_file(out) as file:
         file.write(score.dumps_midi())
-    seconds = score.to("second")
-    say(f"Wrote {out}: {counted(score.note_num(), 'note')} that play for {duration(seconds.end())}.")
+    in_seconds = score.to("second")
+    say(f"Wrote {out}: {counted(score.note_num(), 'note')} that play for {duration(in_seconds.end())}.")
     if plot:
-        draw_piano_roll(seconds, decode(names).to("second").end() if primer else None, Path(plot))
+        primer_end = decode(prompt_events).to("second").end() if primer else None
+        draw_piano_roll(in_seconds, primer_end, Path(plot))
         say(f"Drew {plot}.")
 
 
-def draw_piano_roll(score: Any, primer_end: float | None, path: Path) -> None:
-    """Of a score in seconds, with a colour for each instrument."""
+def draw_piano_roll(score: "Score", primer_end: float | None, path: Path) -> None:
+    """Draws a score whose times are in seconds, with a colour for each instrument."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 
@@ -64,8 +73,16 @@ def draw_piano_roll(score: Any, primer_end: float | None, path: Path) -> None:
     colors = colormaps["tab10" if len(tracks) <= 10 else "tab20"]
     for number, track in enumerate(tracks):
         notes = track.notes.numpy()
-        look = {"color": colors(number % colors.N), "edgecolor": "white", "linewidth": 0.3, "label": track.name}
-        axes.barh(notes["pitch"], notes["duration"], 1, notes["time"], **look)
+        axes.barh(
+            y=notes["pitch"],
+            width=notes["duration"],
+            height=1,
+            left=notes["time"],
+            color=colors(number % colors.N),
+            edgecolor="white",
+            linewidth=0.3,
+            label=track.name,
+        )
     if primer_end is not None:
         axes.axvline(primer_end, color="gray", linestyle="--", label="end of the primer")
     low, high = axes.get_ylim()
@@ -74,5 +91,7 @@ def draw_piano_roll(score: Any, primer_end: float | None, path: Path) -> None:
     axes.set(xlabel="seconds", xlim=(0, None), axisbelow=True)
     axes.grid(axis="y", color="0.9")
     handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles[:21], labels[:21], loc="outside upper left", ncols=6, frameon=False)
+    figure.legend(
+        handles[:_MAX_LEGEND_ENTRIES], labels[:_MAX_LEGEND_ENTRIES], loc="outside upper left", ncols=6, frameon=False
+    )
     save_figure(figure, path)

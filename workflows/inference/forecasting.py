@@ -13,16 +13,17 @@ from ...core.messages import counted, say, warn
 from ...core.run.folder import StrPath
 from ...datamodules.market.bars import Bars, bar_size_text, merge
 from ...datamodules.market.features import MEMORY_BARS, WARM_UP_BARS, bar_features
+from ...datamodules.prepare.demo import demos_written_out
 from ...datamodules.prepare.market.files import ReadOptions, Understood, read_bars
 from ...datamodules.prepare.market.shards import common_bar_size, require_few_conflicts, without_duplicates
 from ...datamodules.prepare.sources import list_files
 from ...datamodules.prepare.tables import KINDS, is_table_file
-from ..command.preparation import demos_written_out
+from ...lit_models import Conformer
 from ..weights.trained import load_for
 from .forecast_plot import plot_forecasts
 from .outputs import check_new, check_plot_path, csv_text
 
-_TICKERS_AT_ONCE = 16
+_BATCH_SIZE = 16
 _COLUMNS = {"ticker": "s", "timestamp": "", "close": "", "horizon": "", "return": ".8f", "p_rise": ".4f"}
 
 
@@ -33,7 +34,7 @@ def forecast(
     plot: StrPath | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Forecast from each ticker's latest bar: a row for each ticker and horizon.
+    """Forecasts from each ticker's latest bar, and returns a row for each ticker and horizon.
 
     A row has ``ticker``, ``timestamp`` and ``close`` of that bar, ``horizon`` in bars, ``return`` (0.01 is a rise of
     1%) and ``p_rise``.
@@ -49,24 +50,14 @@ def forecast(
     check_new(out, plot)
     check_plot_path(plot)
     reading = ReadOptions(**options)
-    model = load_for("forecast", run)
+    model = load_for("forecast", run, Conformer)
     require(model.hparams["bar_seconds"], f"{run} was not trained on MarketShards, so its features are not known.")
-    lookback, bar_ms = model.hparams["lookback"], round(1000 * model.hparams["bar_seconds"])
+    lookback = model.hparams["lookback"]
+    bar_ms = round(1000 * model.hparams["bar_seconds"])
     with demos_written_out("market", bars) as sources:
-        recent = _recent_bars(list_files(sources, is_table_file, KINDS), reading, lookback, bar_ms)
-    made = bar_features(recent, bar_ms, model.hparams["max_move"])
-
-    rows = []
-    last_rows = np.flatnonzero(recent.bars_after() == 0)
-    for ends in np.split(last_rows, range(_TICKERS_AT_ONCE, len(last_rows), _TICKERS_AT_ONCE)):
-        inputs = made.features[ends[:, None] + np.arange(1 - lookback, 1)], made.volatility[ends]
-        with torch.no_grad():
-            returns, logits = model(*(torch.from_numpy(part).to(model.device) for part in inputs))
-        for end, own_returns, chances in zip(ends, returns.expm1().tolist(), logits.sigmoid().tolist(), strict=True):
-            bar = {"ticker": recent.names[recent.ticker[end]], "close": float(recent.values["close"][end])}
-            bar["timestamp"] = np.datetime_as_string(recent.time[end].astype("datetime64[ms]"), "s", "UTC")
-            by_horizon = zip(model.horizons, own_returns, chances, strict=True)
-            rows += [bar | {"horizon": h, "return": value, "p_rise": chance} for h, value, chance in by_horizon]
+        recent = _read_recent_bars(list_files(sources, is_table_file, KINDS), reading, lookback, bar_ms)
+    recent = _with_enough_history(recent, lookback + WARM_UP_BARS, bar_ms)
+    rows = _forecast_rows(model, recent, bar_ms)
     if out:
         write_text(Path(out), as_csv(rows))
         say(f"Wrote {counted(len(rows), 'forecast')} to {out}.")
@@ -76,8 +67,31 @@ def forecast(
     return rows
 
 
-def _recent_bars(files: list[str], reading: ReadOptions, lookback: int, bar_ms: int) -> Bars:
-    """All that a forecast depends on, of the tickers that have enough."""
+def _forecast_rows(model: Conformer, bars: Bars, bar_ms: int) -> list[dict[str, Any]]:
+    """Runs the model on the last window of each ticker."""
+    inputs = bar_features(bars, bar_ms, model.hparams["max_move"])
+    window = np.arange(1 - model.hparams["lookback"], 1)
+    last_bars = np.flatnonzero(bars.bars_after() == 0)
+    rows = []
+    for start in range(0, len(last_bars), _BATCH_SIZE):
+        ends = last_bars[start : start + _BATCH_SIZE]
+        features = torch.from_numpy(inputs.features[ends[:, None] + window]).to(model.device)
+        volatility = torch.from_numpy(inputs.volatility[ends]).to(model.device)
+        with torch.no_grad():
+            log_returns, logits = model(features, volatility)
+        for end, returns, p_rises in zip(ends, log_returns.expm1().tolist(), logits.sigmoid().tolist(), strict=True):
+            last_bar = {
+                "ticker": bars.names[bars.ticker[end]],
+                "close": float(bars.values["close"][end]),
+                "timestamp": np.datetime_as_string(bars.time[end].astype("datetime64[ms]"), "s", "UTC"),
+            }
+            for horizon, simple_return, p_rise in zip(model.horizons, returns, p_rises, strict=True):
+                rows.append(last_bar | {"horizon": horizon, "return": simple_return, "p_rise": p_rise})
+    return rows
+
+
+def _read_recent_bars(files: list[str], reading: ReadOptions, lookback: int, bar_ms: int) -> Bars:
+    """Reads the files in chunks, and keeps only the last bars of each ticker, on which its forecast depends."""
     kept: list[Bars] = []
     report: list[Understood] = []
     for name in files:
@@ -85,25 +99,29 @@ def _recent_bars(files: list[str], reading: ReadOptions, lookback: int, bar_ms: 
             bars, conflicts = without_duplicates([*kept, chunk])
             require_few_conflicts(conflicts, len(chunk))
             kept = [bars.take(bars.bars_after() < lookback + MEMORY_BARS)]
-    for seen in report:
-        if seen.bad_rows:
-            warn(f"Dropped {seen.bad_rows:,} bad rows of {seen.name}, such as: {seen.first_bad_row}")
-    if reading.timezone == "UTC" and any(seen.assumed_zone for seen in report):
+    for file in report:
+        if file.bad_rows:
+            warn(f"Dropped {file.bad_rows:,} bad rows of {file.name}, such as: {file.first_bad_row}")
+    if reading.timezone == "UTC" and any(file.assumed_zone for file in report):
         say("The times name no zone, and are taken as UTC. If the training data had a --timezone, give it here too.")
-    found = common_bar_size(report)
+    found_ms = common_bar_size(report)
     require(
-        found in (None, bar_ms),
-        f"These are {bar_size_text(found or 1)} bars, and the model was trained on {bar_size_text(bar_ms)} bars. "
+        found_ms in (None, bar_ms),
+        f"These are {bar_size_text(found_ms or 1)} bars, and the model was trained on {bar_size_text(bar_ms)} bars. "
         "Give bars of that size.",
     )
-    bars, needed = merge(kept), lookback + WARM_UP_BARS
+    return merge(kept)
+
+
+def _with_enough_history(bars: Bars, needed: int, bar_ms: int) -> Bars:
+    """Leaves out the tickers with fewer than ``needed`` bars, and refuses bars longer than the model's."""
     counts = np.diff(bars.bounds())
     for name, times in zip(bars.names, np.split(bars.time, bars.bounds()[1:-1]), strict=True):
         # A thinly traded ticker has long gaps, but among enough bars some are adjacent.
-        closest = int(np.diff(times).min()) if len(times) >= needed else bar_ms
+        min_gap = int(np.diff(times).min()) if len(times) >= needed else bar_ms
         require(
-            closest <= 1.1 * bar_ms,
-            f"{name} has {bar_size_text(closest)} bars, and the model was trained on {bar_size_text(bar_ms)} bars.",
+            min_gap <= 1.1 * bar_ms,
+            f"{name} has {bar_size_text(min_gap)} bars, and the model was trained on {bar_size_text(bar_ms)} bars.",
         )
     short = [f"{name} has {count}" for name, count in zip(bars.names, counts, strict=True) if count < needed]
     problem = f"Too little history: a forecast needs {needed} bars, and {', '.join(short[:10])}"

@@ -1,20 +1,24 @@
-"""What the verbs that write files for people have in common."""
+"""Checks the inference verbs' output paths, and writes their plots and CSV files."""
 
 import csv
 import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.errors import require
 from ...core.files import atomic_file
 from ...core.run.folder import StrPath
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def check_new(*paths: StrPath | None) -> None:
+    """Refuses any path that exists, so that no verb overwrites a file."""
     for path in filter(None, paths):
         require(not Path(path).exists(), f"{path} already exists. Remove it, or give another name.")
 
@@ -24,21 +28,22 @@ def check_plot_path(path: StrPath | None) -> None:
     require(is_drawable, f"--plot {path} must end in {', '.join(_PLOT_FORMATS)}.")
 
 
-def save_figure(figure: Any, path: Path) -> None:
+def save_figure(figure: "Figure", path: Path) -> None:
     with atomic_file(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
 
 
-def as_text_cell(text: str) -> str:
-    """A spreadsheet would run a cell such as =CMD() as a formula."""
-    return "'" * text.startswith(_FORMULA_STARTS) + text
+def _format_cell(value: Any, spec: str) -> str:
+    if spec == "s" and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"  # or a spreadsheet would run a cell such as =CMD() as a formula
+    return format(value, spec)
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]], formats: Mapping[str, str]) -> str:
-    """``formats`` has the columns, each with a format spec; "s" is for text that users gave."""
+    """Returns the rows as CSV. ``formats`` has each column's format spec, which is "s" for text that a user gave."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(formats)
     for row in rows:
-        writer.writerow(as_text_cell(row[n]) if spec == "s" else format(row[n], spec) for n, spec in formats.items())
+        writer.writerow(_format_cell(row[column], spec) for column, spec in formats.items())
     return text.getvalue()

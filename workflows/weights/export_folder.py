@@ -1,7 +1,8 @@
-"""An export: a trained model as safetensors and JSON, with nothing of its training state."""
+"""Writes and reads an export: a trained model as safetensors and JSON, with nothing of its training state."""
 
 import hashlib
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,27 +10,133 @@ from typing import Any
 import lightning
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from ...core.errors import UserError, first_line, require
-from ...core.files import read_json, write_json, write_text
-from ...core.run.checkpoint import own_settings
+from ...core.files import atomic_file, read_json, write_json, write_text
+from ...core.model_protocols import AddsExportFiles, ConvertsToTransformers
+from ...core.run.checkpoint import Checkpoint, ModelInfo, model_info, own_settings
 from ...core.run.folder import FORMAT, RunFolder, check_format, shown
 from ...core.secrets import without_secrets
 from ...core.tokenizer import Tokenizer
-from ...datamodules.market.features import FEATURES
-from . import gpt2_layout
+from .model_card import model_card
+from .model_classes import find_model_class
 
-CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
-#: These would name files of the machine that trained.
-_PATHS = ("path", "triples", "cache_dir")
-_FEATURE_SETTINGS = ("lookback", "horizons", "bar_seconds", "max_move", "scale_targets")
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+TOKENIZER = "tokenizer.json"
+CARD = "README.md"
+# An export names no folder of the machine that trained.
+#: The arguments that are always paths, and are left out.
+_PATH_ARGUMENTS = ("path", "triples", "cache_dir")
+#: The arguments that are a Hub name or a path. Of a path, only the last part is kept.
+_SOURCE_ARGUMENTS = ("pretrained", "tokenizer")
 
 
 def is_export(folder: Path) -> bool:
-    """A run folder is none, even with an export's files in it."""
+    """Says whether the folder is an export. A run folder never is, even with an export's files in it."""
     if not folder.is_dir() or RunFolder(folder).identity.exists():
         return False
     return (folder / WEIGHTS).exists() or "litrig" in read_json(folder / CONFIG)
+
+
+def write_export(
+    checkpoint: Checkpoint, model_class: type | None, folder: Path, bf16: bool, metrics: dict[str, Any]
+) -> None:
+    """Fills an empty folder. Without the ``model_class``, it writes the state dict as it is and adds no files."""
+    state_dict = checkpoint["state_dict"]
+    settings = own_settings(checkpoint.get("hyper_parameters", {}))
+    if "pretrained" in settings:
+        settings["pretrained"] = _without_folders(settings["pretrained"])
+    definition = model_info(checkpoint).get("tokenizer")
+    bf16 = bf16 or any(weight.dtype == torch.bfloat16 for weight in state_dict.values())
+
+    weights = state_dict
+    config: dict[str, Any] = {}
+    added_files: dict[str, str | bytes] = {}
+    if isinstance(model_class, ConvertsToTransformers):
+        converted = model_class.to_transformers(state_dict, settings, Tokenizer(definition) if definition else None)
+        if converted:
+            weights = converted.weights
+            config = converted.config | {"dtype": "bfloat16" if bf16 else "float32"}
+            added_files.update(converted.files)
+    if isinstance(model_class, AddsExportFiles):
+        added_files.update(model_class.export_files(settings))
+
+    _write_added_files(added_files, folder)
+    _write_weights(weights, folder / WEIGHTS, bf16)
+    if definition:
+        write_text(folder / TOKENIZER, definition)
+    info = _exported_info(checkpoint, settings, bf16, metrics)
+    info["files"] = {name: _sha256(folder / name) for name in (WEIGHTS, TOKENIZER) if (folder / name).exists()}
+    write_json(folder / CONFIG, config | {"litrig": info})
+    card = model_card(info, model_class, _count_weights(state_dict), opens_in_transformers=bool(config))
+    write_text(folder / CARD, card)
+    # safetensors makes its file readable by the owner alone, whatever the umask.
+    shutil.copymode(folder / CONFIG, folder / WEIGHTS)
+
+
+def _write_added_files(files: Mapping[str, str | bytes], folder: Path) -> None:
+    reserved = (CONFIG, WEIGHTS, TOKENIZER, CARD)
+    for name, content in files.items():
+        require(
+            Path(name).name == name and name not in ("", "..", *reserved),
+            f"The model cannot add {name!r} to its export. Give a file name with no folder, other than "
+            f"{', '.join(reserved)}.",
+        )
+        with atomic_file(folder / name) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+
+
+def _write_weights(weights: Mapping[str, Tensor], path: Path, bf16: bool) -> None:
+    copies = {}
+    for name, weight in weights.items():
+        dtype = torch.bfloat16 if bf16 and weight.is_floating_point() else weight.dtype
+        # safetensors refuses tensors that share memory, as tied weights do.
+        copies[name] = weight.to(dtype, copy=True).contiguous()
+    save_file(copies, path, {"format": "pt"})
+
+
+def _count_weights(state_dict: Mapping[str, Tensor]) -> int:
+    """Counts tied weights once."""
+    return sum({weight.data_ptr(): weight.numel() for weight in state_dict.values()}.values())
+
+
+def _exported_info(checkpoint: Checkpoint, settings: dict[str, Any], bf16: bool, metrics: dict[str, Any]) -> ModelInfo:
+    """Returns the ``litrig`` part of config.json, in JSON's types and with no secrets."""
+    info = model_info(checkpoint).copy()
+    info.pop("tokenizer", None)
+    run_config = info.get("config", {})
+    info["format"] = FORMAT
+    info["step"] = checkpoint["global_step"]
+    info["settings"] = settings
+    info["config"] = {
+        "seed_everything": run_config.get("seed_everything"),
+        "model": _without_paths(run_config.get("model")),
+        "data": _without_paths(run_config.get("data")),
+    }
+    info["bf16"] = bf16
+    info["metrics"] = metrics
+    return json.loads(json.dumps(without_secrets(info), default=str))
+
+
+def _without_paths(section: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Returns the ``model`` or ``data`` section of a run's config with no folder in its arguments."""
+    if not section:
+        return section
+    arguments = {
+        name: _without_folders(value) if name in _SOURCE_ARGUMENTS else value
+        for name, value in section.get("init_args", {}).items()
+        if name not in _PATH_ARGUMENTS
+    }
+    return {**section, "init_args": arguments}
+
+
+def _without_folders(source: object) -> object:
+    """Returns the last part of a path, and a Hub name such as OWNER/REPO as it is."""
+    if isinstance(source, str) and (source.count("/") > 1 or source.startswith(("/", "~", ".")) or "\\" in source):
+        return Path(source).name
+    return source
 
 
 def _sha256(path: Path) -> str:
@@ -37,56 +144,11 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _without_folders(name: Any) -> Any:
-    """A Hub name stays whole."""
-    is_path = isinstance(name, str) and (name.count("/") > 1 or name.startswith(("/", "~", ".")) or "\\" in name)
-    return Path(name).name if is_path else name
+def read_export(folder: Path, model_class: type | None = None) -> Checkpoint:
+    """Returns an export as a Lightning checkpoint with no training state.
 
-
-def write_export(checkpoint: Mapping[str, Any], folder: Path, bf16: bool, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the ``litrig`` part of its config.json."""
-    ours, state = dict(checkpoint["litrig"]), checkpoint["state_dict"]
-    settings = own_settings(checkpoint.get("hyper_parameters", {}))
-    bf16 = bf16 or any(weight.dtype == torch.bfloat16 for weight in state.values())
-    if "pretrained" in settings:
-        settings["pretrained"] = _without_folders(settings["pretrained"])
-    definition, config = ours.pop("tokenizer", None), {}
-    tokenizer = Tokenizer(definition) if definition else None
-    separator = tokenizer.separator if tokenizer else None
-    if is_gpt2 := gpt2_layout.has_gpt2_form(ours["model_class"], settings):
-        state, config = gpt2_layout.to_transformers(state), gpt2_layout.transformers_config(settings, separator)
-        config["dtype"] = "bfloat16" if bf16 else "float32"
-    # Copies, because safetensors refuses tensors that share memory.
-    weights = {
-        name: w.to(torch.bfloat16 if bf16 and w.is_floating_point() else w.dtype, copy=True).contiguous()
-        for name, w in state.items()
-    }
-    save_file(weights, folder / WEIGHTS, {"format": "pt"})
-    if definition:
-        write_text(folder / TOKENIZER, definition)
-    if tokenizer and is_gpt2:
-        end = {} if separator is None else {"eos_token": tokenizer.decode([separator])}
-        loading = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": settings["context"]}
-        write_json(folder / "tokenizer_config.json", loading | end)
-    if "bar_seconds" in settings:
-        write_json(folder / "features.json", {"features": FEATURES} | {n: settings[n] for n in _FEATURE_SETTINGS})
-
-    trained_with = {name: ours.get("config", {}).get(name) for name in ("seed_everything", "model", "data")}
-    for part in ("model", "data"):
-        if section := trained_with[part]:
-            arguments = {n: v for n, v in section.get("init_args", {}).items() if n not in _PATHS}
-            arguments |= {n: _without_folders(arguments[n]) for n in ("pretrained", "tokenizer") if n in arguments}
-            trained_with[part] = {**section, "init_args": arguments}
-    ours |= {"format": FORMAT, "step": checkpoint["global_step"], "settings": settings, "config": trained_with}
-    ours |= {"bf16": bf16, "metrics": metrics}
-    ours = json.loads(json.dumps(without_secrets(ours), default=str))
-    ours["files"] = {name: _sha256(folder / name) for name in (WEIGHTS, TOKENIZER) if (folder / name).exists()}
-    write_json(folder / CONFIG, config | {"litrig": ours})
-    return ours
-
-
-def read_export(folder: Path) -> dict[str, Any]:
-    """As a Lightning checkpoint of weights alone."""
+    ``model_class`` stands in for the class that the export names, if that one has not been imported.
+    """
     try:
         config = json.loads((folder / CONFIG).read_bytes())
     except (OSError, ValueError) as error:
@@ -97,21 +159,26 @@ def read_export(folder: Path) -> dict[str, Any]:
         "litrig" in config,
         f"{shown(folder)} is no export of litrig's. To train on from a transformers GPT-2, give it to --init_from.",
     )
-    ours = config["litrig"]
-    check_format(ours["format"], shown(folder))
-    for name, sha256 in ours["files"].items():
+    info = model_info(config)
+    check_format(info["format"], shown(folder))
+    for name, sha256 in info["files"].items():
         is_intact = (folder / name).exists() and _sha256(folder / name) == sha256
         require(is_intact, f"{shown(folder / name)} is missing or damaged. Copy or export it again.")
-    state = load_file(folder / WEIGHTS)
-    if config.get("model_type") == "gpt2":
-        has_biases = ours["settings"]["bias"] is not False
-        state = gpt2_layout.from_gpt2({n: w for n, w in state.items() if has_biases or ".bias" not in n}, folder)
-    if TOKENIZER in ours["files"]:
-        ours["tokenizer"] = (folder / TOKENIZER).read_text(encoding="utf-8")
+    state_dict = load_file(folder / WEIGHTS)
+    if "model_type" in config:
+        converter = find_model_class(info["model_class"]) or model_class
+        if not isinstance(converter, ConvertsToTransformers):
+            raise UserError(
+                f"{shown(folder)} has its weights in transformers' layout, and only {info['model_class']} can convert "
+                "them back. In Python, import that class first."
+            )
+        state_dict = converter.from_transformers(state_dict, info["settings"])
+    if TOKENIZER in info["files"]:
+        info["tokenizer"] = (folder / TOKENIZER).read_text(encoding="utf-8")
     return {
-        "state_dict": state,
-        "hyper_parameters": ours["settings"],
-        "global_step": ours["step"],
+        "state_dict": state_dict,
+        "hyper_parameters": info["settings"],
+        "global_step": info["step"],
         "pytorch-lightning_version": lightning.__version__,
-        "litrig": ours,
+        "litrig": info,
     }

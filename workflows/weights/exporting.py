@@ -2,21 +2,30 @@
 
 from pathlib import Path
 
+from lightning import LightningModule
+
 from ...core.errors import require
-from ...core.files import atomic_folder, write_text
+from ...core.files import atomic_folder
 from ...core.messages import say
+from ...core.run.checkpoint import class_path, model_info
 from ...core.run.folder import RunFolder, StrPath, shown
 from ...datamodules.prepare.sources import new_folder
 from .export_folder import write_export
-from .gpt2_layout import has_gpt2_form
 from .hub_models import open_for_export, upload_export
-from .measurements import measured
-from .model_card import model_card
+from .measurements import measurements_of
+from .model_classes import find_model_class
 from .trained import open_trained
 
 
-def export(run: StrPath, out: StrPath, bf16: bool = False, push: str | None = None, public: bool = False) -> Path:
-    """Write a trained model as a folder that serves wherever a run does; returns the folder.
+def export(
+    run: StrPath,
+    out: StrPath,
+    bf16: bool = False,
+    push: str | None = None,
+    public: bool = False,
+    model_class: type[LightningModule] | None = None,
+) -> Path:
+    """Writes a trained model as a folder that serves wherever a run does, and returns the folder.
 
     Args:
         run: A run folder, a checkpoint file or an export.
@@ -24,22 +33,30 @@ def export(run: StrPath, out: StrPath, bf16: bool = False, push: str | None = No
         bf16: Round the weights to bf16, which halves them.
         push: Also upload the folder to this model repository of the Hub, OWNER/REPO.
         public: Make that repository public, if it is new.
+        model_class: The module's class, for what it adds to an export. By default the class that the checkpoint
+            names, if that is litrig's or has been imported.
     """
     folder = new_folder(out)
     require(push or not public, "--public applies only with --push OWNER/REPO.")
-    trained = open_trained(run)
+    trained = open_trained(run, model_class)
     checkpoint = trained.checkpoint
-    require("model_class" in checkpoint.get("litrig", {}), f"{trained.name} was not saved by litrig.")
+    if model_class:
+        checkpoint.setdefault("litrig", {})["model_class"] = class_path(model_class)
+    require("model_class" in model_info(checkpoint), f"{trained.name} was not saved by litrig.")
     say(f"Using {trained}.")
-    hub = open_for_export(push, public, checkpoint["litrig"]["model_class"]) if push else None
-    metrics = measured(RunFolder(run), checkpoint)
+    named_class = model_info(checkpoint)["model_class"]
+    model_class = model_class or find_model_class(named_class)
+    if model_class is None:
+        say(
+            f"{named_class} has not been imported, so any files that it adds to an export are left out. "
+            "For those, pass the class in Python: litrig.workflows.export(run, out, model_class=...)."
+        )
+    hub = open_for_export(push, public, named_class) if push else None
+    metrics = measurements_of(RunFolder(run), checkpoint)
     with atomic_folder(folder) as partial:
-        written = write_export(checkpoint, partial, bf16, metrics)
-        sizes = {weight.data_ptr(): weight.numel() for weight in checkpoint["state_dict"].values()}
-        is_gpt2 = has_gpt2_form(written["model_class"], written["settings"])
-        write_text(partial / "README.md", model_card(written, sum(sizes.values()), is_gpt2))
+        write_export(checkpoint, model_class, partial, bf16, metrics)
     say(f"Wrote {shown(folder)}: {', '.join(sorted(path.name for path in folder.iterdir()))}.")
-    if not metrics.keys() - {"fit"}:
+    if "validate" not in metrics and "test" not in metrics:
         say("For metrics of a whole split in the card, run `litrig validate` or `litrig test` before the export.")
     if hub:
         upload_export(hub, folder)

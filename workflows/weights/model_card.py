@@ -1,21 +1,16 @@
-"""The README.md of an export."""
+"""Writes the README.md of an export."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...core.messages import figure
-from ...core.run.checkpoint import class_name
+from ...core.model_protocols import HasUsageExample
+from ...core.run.checkpoint import ModelInfo, Origin, class_name, class_path, is_our_model
 
-_USES = {
-    "GPT": 'litrig generate FOLDER --prompt "Once"',
-    "TRNTR": 'litrig generate FOLDER --prompt "Once"',
-    "MusicTransformer": "litrig generate FOLDER --out piece.mid",
-    "Conformer": "litrig forecast FOLDER bars.csv",
-    "GraphMERT": "litrig complete FOLDER --text TEXT --head WORD --relation NAME",
-}
+_LOAD_EXAMPLE = "litrig.workflows.load(FOLDER, model_class)"
 _HEADINGS = {
     "test": "The whole test split",
     "validate": "The whole validation split",
@@ -23,51 +18,84 @@ _HEADINGS = {
 }
 
 
-def _code(value: object) -> str:
-    """A user's text, such as a relation's name, stays text in a table's cell."""
-    return "`" + re.sub(r"[`|\s]+", " ", str(value)) + "`"
+def model_card(info: ModelInfo, model_class: type | None, weight_count: int, opens_in_transformers: bool) -> str:
+    """Returns the card's Markdown. ``info`` is the ``litrig`` part of the export's config.json."""
+    origin = info.get("started_from") or Origin(name=info["settings"].get("pretrained", ""), is_hub_model=False)
+    precision = "bf16" if info["bf16"] else "full precision"
+    paragraphs = [
+        _front_matter(origin, opens_in_transformers),
+        f"# {class_name(info['model_class'])}",
+        f"{weight_count:,} weights in {precision}, after {info['step']:,} training steps with litrig.",
+    ]
+    if origin["name"]:
+        paragraphs.append(f"Training started from the weights of {_code(origin['name'])}, whose licence may apply.")
+    paragraphs.append("\n".join(f"    {line}" for line in _usage_example(model_class).splitlines()))
+    if opens_in_transformers:
+        paragraphs.append("It also opens in transformers' `AutoModelForCausalLM`.")
+    paragraphs += ["## Metrics", *_metrics_section(info["metrics"], info["bf16"])]
+    settings = [(_code(name), _code(value)) for name, value in info["settings"].items() if value is not None]
+    paragraphs += ["## Settings", _table(("setting", "value"), settings)]
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _table(first: str, rows: Mapping[str, object]) -> list[str]:
-    return [f"| {first} | value |", "|---|---|", *(f"| {_code(name)} | {value} |" for name, value in rows.items()), ""]
+def _front_matter(origin: Origin, opens_in_transformers: bool) -> str:
+    """Returns the YAML header that the Hub reads."""
+    if opens_in_transformers:
+        lines = ["library_name: transformers", "pipeline_tag: text-generation"]
+    else:
+        lines = ["library_name: litrig"]
+    if origin["is_hub_model"]:
+        lines.append(f"base_model: {json.dumps(origin['name'])}")
+    return "\n".join(["---", *lines, "tags:", "- litrig", "---"])
 
 
-def _metric_tables(values: Mapping[str, str]) -> list[str]:
-    """Those whose names end in a horizon, as in val/mae/60, get a table with a column for each."""
-    plain, by_name = {}, defaultdict[str, dict[str, str]](dict)
+def _usage_example(model_class: type | None) -> str:
+    if model_class is None or not isinstance(model_class, HasUsageExample):
+        return _LOAD_EXAMPLE
+    # A command that is inherited from one of litrig's models would not find a user's subclass.
+    author = next(base for base in model_class.__mro__ if "usage_example" in vars(base))
+    if is_our_model(class_path(author)) and not is_our_model(class_path(model_class)):
+        return _LOAD_EXAMPLE
+    return model_class.usage_example
+
+
+def _metrics_section(metrics: Mapping[str, Any], bf16: bool) -> list[str]:
+    if not metrics:
+        return ["None were measured for these weights."]
+    paragraphs = ["Measured before the weights were rounded to bf16."] if bf16 else []
+    for verb, measurement in metrics.items():
+        paragraphs.append(f"{_HEADINGS[verb]}, of {_code(measurement['data'])}:")
+        paragraphs += _metric_tables(measurement["values"])
+    return paragraphs
+
+
+def _metric_tables(values: Mapping[str, float | None]) -> list[str]:
+    """Returns a table of metrics. Those whose names end in a horizon, as in val/mae/60, get a second one."""
+    plain = []
+    by_metric: dict[str, dict[str, str]] = defaultdict(dict)
     for name, value in values.items():
+        text = "n/a" if value is None else figure(value)
         metric, _, horizon = name.rpartition("/")
         if horizon.isdecimal():
-            by_name[metric][horizon] = value
+            by_metric[metric][horizon] = text
         else:
-            plain[name] = value
-    horizons = list(dict.fromkeys(horizon for own in by_name.values() for horizon in own))
-    rows = [["by horizon", *horizons], ["---"] * (1 + len(horizons))]
-    rows += [[_code(metric), *(own.get(horizon, "") for horizon in horizons)] for metric, own in by_name.items()]
-    return _table("metric", plain) + ([*(f"| {' | '.join(row)} |" for row in rows), ""] if by_name else [])
+            plain.append((_code(name), text))
+    tables = [_table(("metric", "value"), plain)]
+    if by_metric:
+        horizons = list(dict.fromkeys(horizon for cells in by_metric.values() for horizon in cells))
+        rows = [
+            [_code(metric), *(cells.get(horizon, "") for horizon in horizons)] for metric, cells in by_metric.items()
+        ]
+        tables.append(_table(("by horizon", *horizons), rows))
+    return tables
 
 
-def model_card(export: Mapping[str, Any], parameters: int, is_gpt2: bool) -> str:
-    """From the ``litrig`` part of an export's config.json."""
-    kind = class_name(export["model_class"])
-    library = ["library_name: transformers", "pipeline_tag: text-generation"] if is_gpt2 else ["library_name: litrig"]
-    base = export.get("started_from") or {"name": export["settings"].get("pretrained"), "is_hub_model": False}
-    library += [f"base_model: {json.dumps(base['name'])}"] if base["is_hub_model"] else []
-    lines = ["---", *library, "tags:", "- litrig", "---", "", f"# {kind}", ""]
-    precision = "bf16" if export["bf16"] else "full precision"
-    lines += [f"{parameters:,} weights in {precision}, after {export['step']:,} training steps with litrig.", ""]
-    if base["name"]:
-        lines += [f"Training started from the weights of {_code(base['name'])}, whose licence may apply.", ""]
-    lines += ["    " + _USES.get(kind, "litrig.workflows.load(FOLDER, model_class)"), ""]
-    if is_gpt2:
-        lines += ["It also opens in transformers' `AutoModelForCausalLM`.", ""]
-    lines += ["## Metrics", ""]
-    if not export["metrics"]:
-        lines += ["None were measured for these weights.", ""]
-    elif export["bf16"]:
-        lines += ["Measured before the weights were rounded to bf16.", ""]
-    for verb, measured in export["metrics"].items():
-        values = {name: "n/a" if v is None else figure(v) for name, v in measured["values"].items()}
-        lines += [f"{_HEADINGS[verb]}, of {_code(measured['data'])}:", "", *_metric_tables(values)]
-    settings = {name: _code(value) for name, value in export["settings"].items() if value is not None}
-    return "\n".join([*lines, "## Settings", "", *_table("setting", settings)])
+def _table(header: tuple[str, ...], rows: Iterable[Iterable[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    lines.insert(1, "|" + "---|" * len(header))
+    return "\n".join(lines)
+
+
+def _code(value: object) -> str:
+    """Quotes a value as code, so that a user's text, such as a relation's name, cannot break out of a table's cell."""
+    return "`" + re.sub(r"[`|\s]+", " ", str(value)) + "`"
