@@ -1,8 +1,9 @@
-"""Files that are whole or absent, on any file system."""
+"""Writes files and folders atomically, so that a kill leaves the old content or the new, and hashes files."""
 
 import contextlib
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -12,17 +13,17 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 PARTIAL = ".partial"
-_DIGEST_BUDGET = 1 << 30
-_DIGEST_BLOCK = 1 << 20
+_MAX_HASHED_BYTES = 1 << 30
+_HASH_BLOCK_BYTES = 1 << 20
 
 
 def partial_sibling(path: Path) -> Path:
-    """A hidden name beside ``path``: a rename is atomic only within one file system."""
+    """Returns a hidden temporary name beside ``path``, since a rename is atomic only within one file system."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a rename survive a power cut, where the file system can (Windows and some mounts cannot)."""
+    """Makes a rename survive a power cut, where the file system can (Windows and some mounts cannot)."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -33,7 +34,10 @@ def sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """Write a sibling of ``path`` and swap it in; on any failure ``path`` stays as it was."""
+    """Yields a temporary file that replaces ``path`` at the end. On any failure ``path`` stays as it was.
+
+    A ``durable`` file is also flushed to the disk, so that it survives a power cut.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_sibling(path)
     try:
@@ -51,7 +55,7 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Fill a sibling folder that becomes ``path``, which must be absent or empty, only if all goes well."""
+    """Yields a temporary folder that becomes ``path`` if all goes well. ``path`` must be absent or empty."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_sibling(path)
     partial.mkdir()
@@ -65,7 +69,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_partials(folder: Path) -> None:
-    """Delete what killed writers left in a folder. The caller must hold that folder's lock."""
+    """Deletes the temporary files that killed writers left in a folder. The caller must hold the folder's lock."""
     for partial in folder.glob(f".*{PARTIAL}"):
         if partial.is_dir():
             shutil.rmtree(partial, ignore_errors=True)
@@ -79,7 +83,7 @@ def atomic_copy(source: Path, target: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Give ``target`` the present content of ``source``, which a later swap of ``source`` will not change."""
+    """Hard-links ``source`` to ``target``, or copies it. Replacing ``source`` later leaves ``target`` as it is."""
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)
     try:
@@ -98,7 +102,7 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in one of our own JSON files, or {} when the file is absent or was cut short."""
+    """Returns the object in one of litrig's own JSON files, or {} when the file is absent or truncated."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -106,22 +110,23 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def natural_key(name: object) -> list[str | int]:
-    """Sorts shard 10 after shard 2."""
+    """Returns a sort key that compares digits as numbers, so that shard_2 comes before shard_10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(name)))]
 
 
 def digest(content: bytes) -> str:
+    """Returns a short hash. Stored names and fingerprints are made from it, so it must never change."""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
 def content_digest(paths: Sequence[Path]) -> str:
-    """Identify files by content, not by name or place. Past 1 GiB in all, evenly spaced blocks stand for them."""
+    """Hashes the files' sizes and content, but not their names. Past 1 GiB in all, it reads evenly spaced blocks."""
     sizes = [path.stat().st_size for path in paths]
-    stride = _DIGEST_BLOCK * max(1, -(-sum(sizes) // _DIGEST_BUDGET))
-    running = hashlib.sha256(repr(sizes).encode())
+    stride = _HASH_BLOCK_BYTES * max(1, math.ceil(sum(sizes) / _MAX_HASHED_BYTES))
+    hasher = hashlib.sha256(repr(sizes).encode())
     for path, size in zip(paths, sizes, strict=True):
         with path.open("rb") as file:
             for offset in range(0, size, stride):
                 file.seek(offset)
-                running.update(file.read(_DIGEST_BLOCK))
-    return running.hexdigest()[:16]
+                hasher.update(file.read(_HASH_BLOCK_BYTES))
+    return hasher.hexdigest()[:16]

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module ``__getattr__`` that finds each name in the submodule that ``homes`` gives for it."""
+    """Returns a module ``__getattr__`` that imports a name on first use. ``homes`` maps each name to its submodule."""
 
     def find(name: str) -> Any:
         if name not in homes:

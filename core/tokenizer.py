@@ -1,8 +1,9 @@
-"""Text to ids and back. Every tokenizer, characters too, is stored in the format of the `tokenizers` library."""
+"""Turns text into token ids and back. Every tokenizer is stored in the format of the `tokenizers` library."""
 
 import contextlib
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,15 +15,21 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from .errors import UserError, first_line, require
 
-#: The target of a place that is not scored.
+#: The target at a position that the loss ignores, as in PyTorch's cross_entropy.
 IGNORE = -100
 END_OF_TEXT = "<|endoftext|>"
+#: What tokenizers call the token between two documents, in order of preference.
 _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+#: SentencePiece's token for one raw byte.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 class Tokenizer:
-    """A tokenizer, made from the text of a tokenizer.json."""
+    """Wraps a tokenizer of the `tokenizers` library. It never truncates, pads or adds special tokens.
+
+    Args:
+        definition: The text of a tokenizer.json.
+    """
 
     def __init__(self, definition: str) -> None:
         self.definition = definition
@@ -31,11 +38,14 @@ class Tokenizer:
         self._inner.no_padding()
         self.vocabulary: dict[str, int] = self._inner.get_vocab()
         self.vocab_size = max(self.vocabulary.values()) + 1
+        #: The id of the token between two documents, if there is one.
         self.separator = next((self.vocabulary[name] for name in _SEPARATORS if name in self.vocabulary), None)
-        self.special = sorted(index for index, t in self._inner.get_added_tokens_decoder().items() if t.special)
+        #: The ids of the special tokens.
+        self.special = sorted(index for index, token in self._inner.get_added_tokens_decoder().items() if token.special)
 
     @classmethod
     def of_characters(cls, ids: dict[str, int], separator: bool = False) -> "Tokenizer":
+        """Makes a character tokenizer from each character's id. ``separator`` adds an end-of-text token."""
         inner = tokenizers.Tokenizer(models.BPE(ids, []))
         inner.decoder = decoders.Fuse()
         if separator:
@@ -44,28 +54,30 @@ class Tokenizer:
 
     @classmethod
     def of_names(cls, names: Sequence[str]) -> "Tokenizer":
-        """For tokens that are no text, such as music's events. Their names are written with blanks between."""
+        """Makes a tokenizer for tokens that are not text, such as music events. It reads names between spaces."""
         inner = tokenizers.Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}))
         inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         return cls(inner.to_str())
 
     @classmethod
     def train_bpe(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
-        """Byte-level BPE, so that any text can be encoded. A small corpus yields fewer tokens than asked for."""
+        """Trains byte-level BPE, which can encode any text. A small corpus yields fewer tokens than asked for."""
         return cls._trained(texts, vocab_size, pre_tokenizers.ByteLevel(add_prefix_space=False), [END_OF_TEXT])
 
     @classmethod
     def train_words(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
-        """BPE with RoBERTa's special tokens, in which a word has the same tokens wherever it stands.
+        """Trains BPE with RoBERTa's special tokens, in which a word has the same tokens wherever it stands.
 
-        For that it keeps no blanks but line ends, so it is for reading text, not for writing it.
+        To that end it drops all whitespace but line ends, so it suits a model that reads text and does not write it.
         """
         words = pre_tokenizers.Split(tokenizers.Regex(r"\w+|\n+|[^\w\s]+"), "removed", invert=True)
         splitter = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False)])
         return cls._trained(texts, vocab_size, splitter, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
 
     @classmethod
-    def _trained(cls, texts: Iterable[str], vocab_size: int, splitter: Any, special: list[str]) -> "Tokenizer":
+    def _trained(
+        cls, texts: Iterable[str], vocab_size: int, splitter: pre_tokenizers.PreTokenizer, special: list[str]
+    ) -> "Tokenizer":
         inner = tokenizers.Tokenizer(models.BPE())
         inner.pre_tokenizer = splitter
         inner.decoder = decoders.ByteLevel()
@@ -80,7 +92,7 @@ class Tokenizer:
 
     @classmethod
     def find(cls, name: str) -> "Tokenizer":
-        """Load a tokenizer file, a folder with a tokenizer.json, or the tokenizer of a model on the Hub."""
+        """Loads a tokenizer file, a folder with a tokenizer.json, or the tokenizer of a model on the Hub."""
         path = Path(name).expanduser()
         try:
             file = path / "tokenizer.json" if path.is_dir() else path
@@ -94,26 +106,31 @@ class Tokenizer:
             # Older models, CodeBERT among them, have only the files from which transformers makes one.
             from transformers import AutoTokenizer
 
-            made: Any = AutoTokenizer.from_pretrained(path if path.exists() else name, trust_remote_code=False)
-            require(len(made) > len(made.all_special_ids), "it has no tokenizer files")
-            return cls(made.backend_tokenizer.to_str())
-        except Exception as error:  # tokenizers raises the bare class
+            converted: Any = AutoTokenizer.from_pretrained(path if path.exists() else name, trust_remote_code=False)
+            require(len(converted) > len(converted.all_special_ids), "it has no tokenizer files")
+            return cls(converted.backend_tokenizer.to_str())
+        except Exception as error:  # the tokenizers library raises a bare Exception
             raise UserError(
                 f"Cannot load the tokenizer {name}: {first_line(error)}. "
                 "Give char, bpe, a tokenizer.json file, or the Hub name of a model that has one."
             ) from error
 
     def encode(self, text: str) -> np.ndarray:
+        """Returns the ids (tokens,), as int64."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Encodes several texts, in parallel."""
         if self._ids_by_code_point is not None:
             return [self._encode_characters(text, self._ids_by_code_point) for text in texts]
         encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int64) for encoding in encodings]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], np.ndarray]:
-        """Ids, and the characters (2, tokens) at which they start and end. A special token's name is just text."""
+        """Returns the ids, and the character offsets (2, tokens) at which they start and end.
+
+        A special token's name, such as <mask>, is encoded as ordinary text.
+        """
         self._inner.encode_special_tokens = True
         try:
             encoding = self._inner.encode(text, add_special_tokens=False)
@@ -126,37 +143,41 @@ class Tokenizer:
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
-        """UTF-8 bytes of text that each id stands for; 0 for separators and other special tokens."""
+        """Returns the length of each token in UTF-8 bytes, (vocab_size,). A special token has none."""
         ordinary = {token: index for token, index in self.vocabulary.items() if index not in self.special}
         lengths = np.zeros(self.vocab_size, dtype=np.int64)
         byte_level = isinstance(self._inner.decoder, decoders.ByteLevel)
         # Decoders drop the space before a text's first word, so a token is measured after another one.
-        lead = ordinary.get("a", min(ordinary.values()))
-        lead_bytes = len(self.decode([lead]).encode())
+        prefix = ordinary.get("a", min(ordinary.values()))
+        prefix_bytes = len(self.decode([prefix]).encode())
         for token, index in ordinary.items():
             if byte_level:
                 lengths[index] = len(token)
             elif _BYTE_TOKEN.fullmatch(token):
                 lengths[index] = 1
             else:
-                lengths[index] = len(self.decode([lead, index]).encode()) - lead_bytes
+                lengths[index] = len(self.decode([prefix, index]).encode()) - prefix_bytes
         return lengths
 
     @cached_property
     def _ids_by_code_point(self) -> np.ndarray | None:
-        """For a character tokenizer, a lookup table: the library drops unknown characters without a word."""
+        """Returns a character tokenizer's id for each code point, or -1; None for any other tokenizer.
+
+        Characters are encoded through this table because the library drops unknown ones silently.
+        """
         inner = self._inner
         characters = {token: index for token, index in self.vocabulary.items() if token != END_OF_TEXT}
         if inner.pre_tokenizer or inner.normalizer or any(len(token) != 1 for token in characters):
             return None
-        table = np.full(0x110000, -1, dtype=np.int32)
+        table = np.full(sys.maxunicode + 1, -1, dtype=np.int32)
         table[[ord(token) for token in characters]] = list(characters.values())
         return table
 
     @staticmethod
     def _encode_characters(text: str, table: np.ndarray) -> np.ndarray:
-        ids = table[np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype=np.uint32)].astype(np.int64)
-        unknown = dict.fromkeys(text[place] for place in np.flatnonzero(ids < 0))
+        code_points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype=np.uint32)
+        ids = table[code_points].astype(np.int64)
+        unknown = dict.fromkeys(text[position] for position in np.flatnonzero(ids < 0))
         names = ", ".join(f"{json.dumps(char, ensure_ascii=False)} (U+{ord(char):04X})" for char in list(unknown)[:5])
         require(
             not unknown,
