@@ -1,4 +1,4 @@
-"""Price bars of many tickers as plain arrays, sorted by ticker and then time."""
+"""Holds the price bars of many tickers as plain arrays, and sorts them by ticker and then by time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,20 +7,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-VALUES = ("open", "high", "low", "close", "volume")
+PRICES = ("open", "high", "low", "close")
+VALUES = (*PRICES, "volume")
 COLUMNS = ("timestamp", "ticker", *VALUES)
 DAY_MS = 86_400_000
-# A ticker's number and 139 years of milliseconds share one int64 sort key.
+_UNIT_MS = {"day": DAY_MS, "hour": 3_600_000, "minute": 60_000, "second": 1000, "ms": 1}
+# A ticker's index and 139 years of milliseconds share one int64 sort key.
 _TIME_BITS = 42
 
 
 @dataclass
 class Bars:
-    """``ticker`` indexes ``names``, which is sorted. ``time`` is in Unix milliseconds."""
+    """A table with one row a bar. All methods but ``take`` and ``to_table`` need it sorted, as by :func:`merge`."""
 
+    #: The tickers' names.
     names: list[str]
+    #: Each bar's index into ``names``, (bars,).
     ticker: np.ndarray
+    #: Unix milliseconds, (bars,).
     time: np.ndarray
+    #: One array (bars,) for each of :data:`VALUES`.
     values: dict[str, np.ndarray]
 
     def __len__(self) -> int:
@@ -31,19 +37,23 @@ class Bars:
         return Bars(self.names, self.ticker[rows], self.time[rows], values)
 
     def bounds(self) -> np.ndarray:
-        """Ticker n has rows bounds[n] to bounds[n + 1]."""
+        """Returns (tickers + 1,) row numbers: ticker n has the rows from bounds[n] to before bounds[n + 1]."""
         return np.searchsorted(self.ticker, np.arange(len(self.names) + 1))
 
     def bars_before(self) -> np.ndarray:
-        """For each row, how many earlier bars its ticker has."""
-        return np.arange(len(self), dtype=np.int32) - self.bounds().astype(np.int32)[self.ticker]
+        """Returns how many earlier bars of its ticker each bar has, (bars,)."""
+        first_rows = self.bounds().astype(np.int32)[:-1]
+        return np.arange(len(self), dtype=np.int32) - first_rows[self.ticker]
 
     def bars_after(self) -> np.ndarray:
-        return self.bounds().astype(np.int32)[1:][self.ticker] - 1 - np.arange(len(self), dtype=np.int32)
+        """Returns how many later bars of its ticker each bar has, (bars,)."""
+        last_rows = self.bounds().astype(np.int32)[1:] - 1
+        return last_rows[self.ticker] - np.arange(len(self), dtype=np.int32)
 
     def size_ms(self) -> int | None:
-        """The commonest time between a ticker's bars; None when no ticker has two."""
-        gaps, counts = np.unique(np.diff(self.time)[np.diff(self.ticker) == 0], return_counts=True)
+        """Returns the bar size: the commonest time between a ticker's bars, or None when no ticker has two."""
+        same_ticker = np.diff(self.ticker) == 0
+        gaps, counts = np.unique(np.diff(self.time)[same_ticker], return_counts=True)
         return int(gaps[counts.argmax()]) if len(gaps) else None
 
     def to_table(self) -> pa.Table:
@@ -52,13 +62,14 @@ class Bars:
 
 
 def milliseconds(times: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Converts timestamps of any unit to Unix milliseconds."""
     return pc.cast(pc.cast(times, pa.timestamp("ms", "UTC"), safe=False), pa.int64())
 
 
 def unsorted_bars(table: pa.Table) -> Bars:
-    """The rows of a table of :data:`COLUMNS` that have a time, a ticker and prices above zero, in their order."""
+    """Converts a table of :data:`COLUMNS`, dropping the rows that lack a time, a ticker or a price above zero."""
     usable = pc.and_(pc.is_valid(table["timestamp"]), pc.is_valid(table["ticker"]))
-    for name in VALUES[:4]:
+    for name in PRICES:
         usable = pc.and_(usable, pc.and_(pc.greater(table[name], 0), pc.is_finite(table[name])))
     if not pc.all(usable, skip_nulls=False).as_py():
         table = table.filter(usable)
@@ -70,32 +81,40 @@ def unsorted_bars(table: pa.Table) -> Bars:
 
 
 def merge(parts: Sequence[Bars]) -> Bars:
-    """Join and sort. Of several bars with one ticker and time, the last is kept. The parts are emptied, for memory."""
+    """Concatenates and sorts bars. Of several with one ticker and time, it keeps the last.
+
+    To save memory it takes the ``values`` out of the parts, which cannot be used afterwards.
+    """
     names = sorted({name for part in parts for name in part.names})
-    numbers = {name: number for number, name in enumerate(names)}
-    ticker = np.concatenate([np.array([numbers[name] for name in p.names], np.int32)[p.ticker] for p in parts])
+    index_of = {name: index for index, name in enumerate(names)}
+    ticker = np.concatenate(
+        [np.array([index_of[name] for name in part.names], np.int32)[part.ticker] for part in parts]
+    )
     time = np.concatenate([part.time for part in parts])
-    order = np.zeros(0, dtype=np.int64)
-    if len(time):
-        key = (ticker.astype(np.int64) << _TIME_BITS) + (time - time.min())
-        order = np.argsort(key)
-        key = key[order]
-        firsts = np.flatnonzero(np.concatenate([[True], key[1:] != key[:-1]]))
-        del key
-        if len(firsts) < len(order):
-            order = np.maximum.reduceat(order, firsts)
+    order = _sorted_unique_rows(ticker, time)
     values = {name: np.concatenate([part.values.pop(name) for part in parts])[order] for name in VALUES}
     return Bars(names, ticker[order], time[order], values)
 
 
+def _sorted_unique_rows(ticker: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """Returns the last row of each (ticker, time), in sorted order."""
+    if not len(time):
+        return np.zeros(0, dtype=np.int64)
+    key = (ticker.astype(np.int64) << _TIME_BITS) + (time - time.min())
+    order = np.argsort(key)
+    key = key[order]
+    group_starts = np.flatnonzero(np.concatenate([[True], key[1:] != key[:-1]]))
+    del key
+    has_duplicates = len(group_starts) < len(order)
+    return np.maximum.reduceat(order, group_starts) if has_duplicates else order
+
+
 def bar_size_text(size_ms: int) -> str:
-    unit, length = next(
-        (unit, length)
-        for unit, length in (("day", DAY_MS), ("hour", 3_600_000), ("minute", 60_000), ("second", 1000), ("ms", 1))
-        if size_ms % length == 0
-    )
-    return f"{size_ms // length}-{unit}"
+    """Formats a bar size, as in "15-minute"."""
+    unit = next(unit for unit, unit_ms in _UNIT_MS.items() if size_ms % unit_ms == 0)
+    return f"{size_ms // _UNIT_MS[unit]}-{unit}"
 
 
 def time_text(time_ms: int) -> str:
+    """Formats Unix milliseconds in UTC, as in "2024-01-31 10:00"."""
     return str(np.datetime64(int(time_ms), "ms").astype("datetime64[m]")).replace("T", " ")

@@ -1,12 +1,15 @@
-"""Blocks: a shard, or several small ones, sorted once with its features into files that workers and ranks map."""
+"""Plans, builds and caches blocks.
+
+A block is one shard, or several small ones, sorted and with its features computed. It is built once, into files that
+all workers and ranks map into memory.
+"""
 
 import contextlib
 import json
 import shutil
 import tempfile
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -29,36 +32,52 @@ from .spool import BarSpool
 
 #: Consecutive shards are joined until they have this many rows, so that daily bars get years of history.
 BLOCK_ROWS = 4_000_000
-# Bounds the temporaries, and keeps them in the processor's cache.
+# This bounds the temporary arrays, and keeps them in the processor's cache.
 _ROWS_AT_ONCE = 1 << 17
-_ARRAYS = {
-    **{"features": "<f2", "log_close": "<f8", "volatility": "<f4", "last_move": "<f4"},
-    **{"breaks": "<i4", "time": "<i8", "ticker": "<i4", "anchors": "<i4"},
+#: The files of a built block, with their types. :class:`BlockArrays` says what they hold.
+_ARRAY_TYPES = {
+    "features": "<f2",
+    "log_close": "<f8",
+    "volatility": "<f4",
+    "last_move": "<f4",
+    "breaks": "<i4",
+    "time": "<i8",
+    "ticker": "<i4",
+    "anchors": "<i4",
 }
+#: An empty file in a block's folder, whose modification time is the block's last use.
+_LAST_USED = "used"
 
 
 @dataclass(frozen=True)
 class WindowSettings:
+    """The options that decide a block's windows.
+
+    Its repr is hashed into the data fingerprint that checkpoints store, so its name and its fields must not change.
+    """
+
     lookback: int
     horizons: tuple[int, ...]
     stride: int
     bar_ms: int
     max_move: float
     tickers: tuple[str, ...] | None
-    #: Bars before this time are not even history.
+    #: Bars before this time are not used, even as history.
     earliest: int
 
 
 @dataclass(frozen=True)
 class Block:
-    """Part of a split that runs from ``start`` to ``end``. No bar at or after ``end`` is read, so no target is there.
+    """Describes one part of a split.
 
     A window belongs to the block in which its longest horizon ends, so a block needs the one before it and never the
     one after. Each ticker's last windows are therefore left to the next block, unless this is the split's last.
     """
 
     shards: tuple[Shard, ...]
+    #: The earlier shards, into which its first windows look back.
     history: tuple[Shard, ...]
+    #: The whole split's span, in Unix milliseconds. No bar at or after ``end`` is read, so no target lies there.
     start: int
     end: int
     is_last: bool
@@ -71,9 +90,11 @@ class Block:
 
     @cached_property
     def key(self) -> str:
-        files = [[(s.name, s.digest, s.version) for s in group] for group in (self.shards, self.history)]
-        facts = FORMAT, files, self.start, self.end, self.is_last, self.settings
-        return digest(repr(facts).encode())
+        """Names the block's folder in the cache, by hashing all that its content depends on."""
+        files = [
+            [(shard.name, shard.digest, shard.version) for shard in group] for group in (self.shards, self.history)
+        ]
+        return digest(repr((FORMAT, files, self.start, self.end, self.is_last, self.settings)).encode())
 
 
 def plan_blocks(
@@ -84,167 +105,230 @@ def plan_blocks(
     rows: Callable[[Shard, int, int], float],
     split: str = "train",
 ) -> list[Block]:
-    """``rows(shard, start, end)`` estimates the bars that count, so that a sliver of a shard is no block of its own."""
+    """Groups the shards of the split from ``start`` to ``end`` into blocks of at least BLOCK_ROWS, but for the last.
+
+    ``rows(shard, start, end)`` estimates how many of a shard's bars are used in that time. With it, a shard that
+    barely reaches into the split does not become a block of its own.
+    """
     earlier = [shard for shard in shards if settings.earliest <= shard.last < start]
     history: list[Shard] = []
     while earlier and sum(rows(shard, settings.earliest, start) for shard in history) < BLOCK_ROWS:
         history.insert(0, earlier.pop())
+
     groups: list[list[Shard]] = []
-    filled = float(BLOCK_ROWS)
+    rows_in_group = 0.0
     for shard in shards:
         if shard.last >= start and shard.first < end:
-            if filled >= BLOCK_ROWS:
-                groups, filled = [*groups, []], 0.0
+            if not groups or rows_in_group >= BLOCK_ROWS:
+                groups.append([])
+                rows_in_group = 0.0
             groups[-1].append(shard)
-            filled += rows(shard, start, end)
+            rows_in_group += rows(shard, start, end)
+
     return [
-        Block(tuple(group), tuple(before), start, end, group is groups[-1], settings, split)
-        for before, group in zip([history, *groups], groups, strict=False)
+        Block(tuple(group), tuple(previous), start, end, group is groups[-1], settings, split)
+        for previous, group in pairwise([history, *groups])
     ]
 
 
 class _CancelledError(Exception):
-    """The program is ending, and a block that is being fetched ahead would hold up its exit."""
+    """The program is ending, and a block that is being prefetched would hold up its exit."""
 
 
-def _check_still_wanted() -> None:
+def _cancel_if_exiting() -> None:
     if not threading.main_thread().is_alive():
         raise _CancelledError
 
 
-def _spool(shards: Sequence[Shard], block: Block, file: IO[bytes]) -> tuple[BarSpool, int]:
-    """The shards' bars in the block's time, and how many rows were unusable."""
-    spool, unusable = BarSpool(file), 0
-    for shard in shards:
-        for table in shard.tables(tickers=block.settings.tickers):
-            _check_still_wanted()
-            part = unsorted_bars(table)
-            unusable += len(table) - len(part)
-            in_time = (part.time >= block.settings.earliest) & (part.time < block.end)
-            spool.add(part if in_time.all() else part.take(in_time))
-    pa.default_memory_pool().release_unused()
-    return spool, unusable
+@dataclass
+class _BuildCounts:
+    rows: int = 0
+    breaks: int = 0
+    windows: int = 0
+    tickers: int = 0
+    masked: int = 0
+    stock_splits: int = 0
+    dropped: int = 0
 
-
-def _sorted_parts(history: BarSpool, own: BarSpool, names: list[str], block: Block) -> Iterator[tuple[Bars, int]]:
-    """A few whole tickers at a time, with the history that they need, and how many duplicates they had."""
-    needed = max(block.settings.horizons) + block.settings.lookback + MEMORY_BARS
-    bounds = np.concatenate([[0], np.cumsum(history.counts(names) + own.counts(names))])
-    cuts = np.unique(np.searchsorted(bounds, [*range(0, bounds[-1], _ROWS_AT_ONCE), bounds[-1]]))
-    for low, high in pairwise(cuts):
-        _check_still_wanted()
-        parts = own.read(names[low], names[high - 1])
-        rows, bars = sum(map(len, parts)), merge(parts)
-        duplicates = rows - len(bars)
-        if history.rows:
-            earlier = merge(history.read(names[low], names[high - 1]))
-            bars = merge([earlier.take(earlier.bars_after() < needed), bars])
-        numbers = low + np.searchsorted(names[low:high], bars.names)
-        yield Bars(names, numbers[bars.ticker], bars.time, bars.values), duplicates
+    def describe(self) -> str:
+        return (
+            f"{counted(self.windows, 'window')} of {counted(self.tickers, 'ticker')}. "
+            f"Masked {self.stock_splits:,} likely splits and {self.masked - self.stock_splits:,} bad prints; "
+            f"dropped {self.dropped:,} duplicate or bad rows."
+        )
 
 
 def _build(block: Block, folder: Path) -> None:
-    settings, own_from = block.settings, min(shard.first for shard in block.shards)
-    counts: Counter[str] = Counter()
-    rows = breaks = 0
+    """Writes a block's files into the folder, a few tickers at a time."""
     with contextlib.ExitStack() as stack:
-        history, _ = _spool(block.history, block, stack.enter_context(tempfile.TemporaryFile(dir=folder)))
-        own, dropped = _spool(block.shards, block, stack.enter_context(tempfile.TemporaryFile(dir=folder)))
-        names = sorted(history.names | own.names)
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        for part, duplicates in _sorted_parts(history, own, names, block):
-            made, before = bar_features(part, settings.bar_ms, settings.max_move), part.bars_before()
-            anchors = rows + _anchors(part, before, own_from, block)
-            # Two bars have the same count exactly when no masked bar or change of ticker lies between them.
-            part_breaks = breaks + np.cumsum(made.masked | (before == 0))
-            rows, breaks, dropped = rows + len(part), int(part_breaks[-1]), dropped + duplicates
-            arrays = vars(made) | {"breaks": part_breaks, "time": part.time, "ticker": part.ticker, "anchors": anchors}
-            for name, file in files.items():
-                file.write(arrays[name].astype(_ARRAYS[name], copy=False).tobytes())
-            counts.update(splits=made.splits, masked=int(made.masked.sum()), windows=len(anchors))
-            counts.update(tickers=int((before == 0).sum()))
+        history = BarSpool(stack.enter_context(tempfile.TemporaryFile(dir=folder)))
+        current = BarSpool(stack.enter_context(tempfile.TemporaryFile(dir=folder)))
+        _fill_spool(history, block.history, block)
+        counts = _BuildCounts(dropped=_fill_spool(current, block.shards, block))
+        names = sorted(history.names | current.names)
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAY_TYPES}
+        for bars, duplicates in _sorted_ticker_groups(history, current, names, block.settings):
+            counts.dropped += duplicates
+            _append(bars, block, files, counts)
     (folder / "meta.json").write_text(json.dumps({"names": names}))
-    say(
-        f"{block.name}, {block.split}: {counted(counts['windows'], 'window')} of "
-        f"{counted(counts['tickers'], 'ticker')}. "
-        f"Masked {counts['splits']:,} likely splits and {counts['masked'] - counts['splits']:,} bad prints; "
-        f"dropped {dropped:,} duplicate or bad rows."
-    )
+    say(f"{block.name}, {block.split}: {counts.describe()}")
 
 
-def _anchors(bars: Bars, before: np.ndarray, own_from: int, block: Block) -> np.ndarray:
-    """The rows at which this block's windows end."""
-    settings, reach, after = block.settings, max(block.settings.horizons), bars.bars_after()
-    is_own = bars.time >= own_from
-    own_bars = np.bincount(bars.ticker[is_own], minlength=len(bars.names))[bars.ticker]
-    owned = np.where(is_own, block.is_last | (after >= reach), after - own_bars < reach)
-    usable = (bars.time >= block.start) & (before >= settings.lookback - 1 + WARM_UP_BARS)
-    usable &= after >= min(settings.horizons)
-    # Each ticker and block has its own phase, or a stride of 60 would train on one minute of the hour.
-    phase = (mix(np.arange(len(bars.names)), own_from) % np.uint64(settings.stride)).astype(np.int32)[bars.ticker]
-    return np.flatnonzero(owned & usable & (after % settings.stride == phase))
+def _fill_spool(spool: BarSpool, shards: Sequence[Shard], block: Block) -> int:
+    """Adds the shards' bars that the block may see to the spool. Returns the number of unusable rows."""
+    unusable = 0
+    for shard in shards:
+        for table in shard.tables(tickers=block.settings.tickers):
+            _cancel_if_exiting()
+            bars = unsorted_bars(table)
+            unusable += len(table) - len(bars)
+            is_visible = (bars.time >= block.settings.earliest) & (bars.time < block.end)
+            spool.add(bars if is_visible.all() else bars.take(is_visible))
+    pa.default_memory_pool().release_unused()
+    return unusable
+
+
+def _sorted_ticker_groups(
+    history: BarSpool, current: BarSpool, names: list[str], settings: WindowSettings
+) -> Iterator[tuple[Bars, int]]:
+    """Yields the sorted bars of a few whole tickers, with the history that they need, and their count of duplicates."""
+    history_needed = max(settings.horizons) + settings.lookback + MEMORY_BARS
+    ticker_starts = np.concatenate([[0], np.cumsum(history.counts(names) + current.counts(names))])
+    total_rows = ticker_starts[-1]
+    group_bounds = np.unique(np.searchsorted(ticker_starts, [*range(0, total_rows, _ROWS_AT_ONCE), total_rows]))
+    for low, high in pairwise(group_bounds):
+        _cancel_if_exiting()
+        parts = current.read(names[low], names[high - 1])
+        rows = sum(map(len, parts))
+        bars = merge(parts)
+        duplicates = rows - len(bars)
+        if history.rows:
+            earlier = merge(history.read(names[low], names[high - 1]))
+            bars = merge([earlier.take(earlier.bars_after() < history_needed), bars])
+        index_in_block = low + np.searchsorted(names[low:high], bars.names)
+        yield Bars(names, index_in_block[bars.ticker], bars.time, bars.values), duplicates
+
+
+def _append(bars: Bars, block: Block, files: Mapping[str, IO[bytes]], counts: _BuildCounts) -> None:
+    """Computes the arrays of a few tickers, appends them to the block's files, and updates ``counts``."""
+    computed = bar_features(bars, block.settings.bar_ms, block.settings.max_move)
+    bars_before = bars.bars_before()
+    begins_ticker = bars_before == 0
+    arrays = {
+        "features": computed.features,
+        "log_close": computed.log_close,
+        "volatility": computed.volatility,
+        "last_move": computed.last_move,
+        "breaks": counts.breaks + np.cumsum(computed.masked | begins_ticker),
+        "time": bars.time,
+        "ticker": bars.ticker,
+        "anchors": counts.rows + _window_ends(bars, bars_before, block),
+    }
+    for name, dtype in _ARRAY_TYPES.items():
+        files[name].write(arrays[name].astype(dtype, copy=False).tobytes())
+    counts.rows += len(bars)
+    counts.breaks = int(arrays["breaks"][-1])
+    counts.windows += len(arrays["anchors"])
+    counts.tickers += int(begins_ticker.sum())
+    counts.masked += int(computed.masked.sum())
+    counts.stock_splits += computed.splits
+
+
+def _window_ends(bars: Bars, bars_before: np.ndarray, block: Block) -> np.ndarray:
+    """Returns the rows of ``bars`` at which this block's windows end, (windows,)."""
+    settings = block.settings
+    bars_after = bars.bars_after()
+    longest_horizon = max(settings.horizons)
+    block_start = min(shard.first for shard in block.shards)
+
+    is_current = bars.time >= block_start
+    current_bars_of_ticker = np.bincount(bars.ticker[is_current], minlength=len(bars.names))[bars.ticker]
+    left_by_previous_block = bars_after - current_bars_of_ticker < longest_horizon
+    kept_by_this_block = block.is_last | (bars_after >= longest_horizon)
+    belongs_here = np.where(is_current, kept_by_this_block, left_by_previous_block)
+
+    in_split = bars.time >= block.start
+    has_history = bars_before >= settings.lookback - 1 + WARM_UP_BARS
+    has_target = bars_after >= min(settings.horizons)
+    # Each ticker and block has its own phase, or else a stride of 60 would train on one minute of the hour.
+    phases = (mix(np.arange(len(bars.names)), block_start) % np.uint64(settings.stride)).astype(np.int32)
+    on_stride = bars_after % settings.stride == phases[bars.ticker]
+    return np.flatnonzero(belongs_here & in_split & has_history & has_target & on_stride)
 
 
 class BlockArrays:
-    """A built block, memory-mapped."""
+    """Maps a built block into memory. Its bars are sorted by ticker and time; see :class:`~.features.BarFeatures`."""
 
     def __init__(self, folder: Path) -> None:
-        meta = json.loads((folder / "meta.json").read_bytes())
-        self.names = np.array(meta["names"])
-        self.arrays = {
-            name: np.asarray(np.memmap(folder / name, dtype, "r"))
-            if (folder / name).stat().st_size
-            else np.zeros(0, dtype)
-            for name, dtype in _ARRAYS.items()
-        }
-        self.arrays["features"] = self.arrays["features"].reshape(-1, len(FEATURES))
-        self.anchors = self.arrays["anchors"]
+        self.names = np.array(json.loads((folder / "meta.json").read_bytes())["names"])
+        self.features = _map(folder / "features").reshape(-1, len(FEATURES))
+        self.log_close = _map(folder / "log_close")
+        self.volatility = _map(folder / "volatility")
+        self.last_move = _map(folder / "last_move")
+        self.time = _map(folder / "time")
+        self.ticker = _map(folder / "ticker")
+        #: A running count of masked bars and changes of ticker, (bars,). A return is known only if it spans none.
+        self.breaks = _map(folder / "breaks")
+        #: The row of each window's last bar, (windows,).
+        self.anchors = _map(folder / "anchors")
+
+
+def _map(path: Path) -> np.ndarray:
+    dtype = _ARRAY_TYPES[path.name]
+    # An empty file cannot be mapped.
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
 
 
 @dataclass(frozen=True)
 class BlockCache:
-    """At most ``capacity`` blocks on disk. One is built at a time, whatever the number of workers and ranks."""
+    """Keeps the ``capacity`` most recently used blocks on disk. A lock lets one process build at a time."""
 
     folder: Path
     capacity: int
 
     def open(self, block: Block) -> BlockArrays:
-        home = self.folder / block.key
+        """Maps a block into memory, building it first if need be."""
+        block_folder = self.folder / block.key
+        # It loops because another process may evict the block between its building and its opening.
         while True:
             with contextlib.suppress(FileNotFoundError):
-                arrays = BlockArrays(home)
-                (home / "used").touch()
+                arrays = BlockArrays(block_folder)
+                (block_folder / _LAST_USED).touch()
                 return arrays
-            self.fetch(block)
+            self.build_if_missing(block)
 
-    def fetch(self, block: Block) -> None:
-        home = self.folder / block.key
+    def build_if_missing(self, block: Block) -> None:
+        block_folder = self.folder / block.key
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock"):
-                if not all((home / name).exists() for name in (*_ARRAYS, "meta.json", "used")):
-                    shutil.rmtree(home, ignore_errors=True)
+                if not all((block_folder / name).exists() for name in (*_ARRAY_TYPES, "meta.json", _LAST_USED)):
+                    shutil.rmtree(block_folder, ignore_errors=True)
                     self._make_room()
-                    with atomic_folder(home) as partial:
+                    with atomic_folder(block_folder) as partial:
                         _build(block, partial)
-                        (partial / "used").touch()
+                        (partial / _LAST_USED).touch()
         except OSError as error:
             raise RunError(
                 f"Cannot write the shard cache in {self.folder}: {first_line(error)}. "
                 "Free some space, or give another --data.cache_dir."
             ) from error
 
-    def fetch_ahead(self, blocks: Sequence[Block]) -> None:
-        def fetch() -> None:
+    def prefetch(self, blocks: Sequence[Block]) -> None:
+        """Builds the blocks in a background thread."""
+
+        def build_all() -> None:
             # A failure comes up again, and is reported, when training needs the block.
             with contextlib.suppress(_CancelledError, RunError):
                 for block in blocks:
-                    self.fetch(block)
+                    self.build_if_missing(block)
 
-        threading.Thread(target=fetch, name="fetch-shards").start()
+        threading.Thread(target=build_all, name="fetch-shards").start()
 
     def _make_room(self) -> None:
+        """Evicts the least recently used blocks until one more fits."""
         remove_partials(self.folder)
-        marks = sorted(self.folder.glob("?" * 16 + "/used"), key=lambda mark: mark.stat().st_mtime_ns)
-        for mark in marks[: max(0, len(marks) + 1 - self.capacity)]:
-            shutil.rmtree(mark.parent, ignore_errors=True)
+        any_key = "?" * 16
+        markers = sorted(self.folder.glob(f"{any_key}/{_LAST_USED}"), key=lambda marker: marker.stat().st_mtime_ns)
+        for marker in markers[: max(0, len(markers) + 1 - self.capacity)]:
+            shutil.rmtree(marker.parent, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The monthly Parquet shards in a folder or at a URL, known by their footers alone."""
+"""Lists the monthly Parquet shards in a folder or at a URL, and describes each from its footer alone."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,24 +14,28 @@ from fsspec.core import url_to_fs
 
 from ...core.errors import RunError, UserError, first_line, require
 from ...core.files import digest
+from ...core.messages import counted, warn
 from ...core.run.folder import FORMAT, check_format
 from .bars import COLUMNS, VALUES, Bars, merge, milliseconds, unsorted_bars
 
 FORMAT_KEY = b"litrig.format"
 _SHARD_NAME = re.compile(r"ohlcv_\d{4}-\d{2}\.parquet")
 _ROWS_AT_ONCE = 1 << 17
-_ROWS_FOR_BAR_SIZE = 1000
+_GAPS_FOR_BAR_SIZE = 1000
 
 
 @dataclass(frozen=True)
 class Shard:
-    """``first`` and ``last`` are Unix milliseconds. ``digest`` follows the content, and ``version`` the file."""
+    """One month's Parquet file."""
 
     url: str
     rows: int
+    #: The times of its earliest and latest bars, in Unix milliseconds.
     first: int
     last: int
+    #: A hash of the footer's statistics, which a copy of the file shares.
     digest: str
+    #: The file's size and modification time, which tell a cache that it was rewritten.
     version: str
 
     @property
@@ -39,6 +43,7 @@ class Shard:
         return PurePosixPath(self.url).stem
 
     def tables(self, columns: Sequence[str] = COLUMNS, tickers: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """Streams the shard in chunks of rows, of the given tickers or of all."""
         with _opened(self.url, RunError) as file:
             for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns), use_threads=False):
                 table = pa.table(batch)
@@ -46,68 +51,106 @@ class Shard:
 
 
 @contextmanager
-def _opened(url: str, failure: type[Exception]) -> Iterator[pq.ParquetFile]:
+def _opened(url: str, error_class: type[Exception]) -> Iterator[pq.ParquetFile]:
     system, path = url_to_fs(url)
     try:
         with system.open(path, "rb") as file:
             yield pq.ParquetFile(file, read_dictionary=["ticker"], buffer_size=1 << 20, pre_buffer=False)
     except (OSError, pa.ArrowException, KeyError) as error:
-        raise failure(f"Cannot read the shard {url}: {first_line(error)}. Mend or replace it.") from error
+        raise error_class(f"Cannot read the shard {url}: {first_line(error)}. Mend or replace it.") from error
 
 
 def shard_files(path: str) -> dict[str, str]:
-    """Each shard's URL, and what its file system says of its version."""
+    """Returns each shard's URL, with its :attr:`Shard.version`."""
+    return {url: version for url, version in _list_files(path).items() if _is_shard(url)}
+
+
+def _is_shard(url: str) -> bool:
+    return bool(_SHARD_NAME.fullmatch(PurePosixPath(url).name))
+
+
+def _list_files(path: str) -> dict[str, str]:
     try:
         system, root = url_to_fs(path)
         entries = system.ls(root, detail=True) if system.exists(root) else []
-    except Exception as error:  # each remote file system has classes of its own
+    except Exception as error:  # each remote file system raises classes of its own
         raise UserError(f"Cannot list {path}: {first_line(error)}.") from error
-    shards = [entry for entry in entries if _SHARD_NAME.fullmatch(PurePosixPath(entry["name"]).name)]
     full_name = system.unstrip_protocol if "://" in path else str
-    return {full_name(entry["name"]): f"{entry['size']} {entry.get('mtime')}" for entry in shards}
+    return {full_name(entry["name"]): f"{entry['size']} {entry.get('mtime')}" for entry in entries}
 
 
 def read_catalog(path: str) -> list[Shard]:
-    files = shard_files(path)
-    require(files, f"{path} has no ohlcv_YYYY-MM.parquet shards. For other files, run: litrig prepare market")
+    """Returns the shards that have rows, oldest first. It warns about Parquet files that are not named as shards."""
+    versions = _list_files(path)
+    urls = sorted(filter(_is_shard, versions))
+    require(urls, f"{path} has no ohlcv_YYYY-MM.parquet shards. For other files, run: litrig prepare market")
+    others = sorted(PurePosixPath(url).name for url in versions if not _is_shard(url))
+    if left_out := [name for name in others if name.lower().endswith(".parquet") and not name.startswith(".")]:
+        warn(
+            f"Left out {counted(len(left_out), 'Parquet file')} in {path}, such as {left_out[0]}. "
+            "Only those named ohlcv_YYYY-MM.parquet are read."
+        )
     with ThreadPoolExecutor(16) as pool:
-        shards = [shard for shard in pool.map(_read_footer, sorted(files), map(files.get, sorted(files))) if shard]
+        shards = [shard for shard in pool.map(_read_footer, urls, [versions[url] for url in urls]) if shard]
     require(shards, f"The shards in {path} are empty.")
     return shards
 
 
 def _read_footer(url: str, version: str) -> Shard | None:
+    """Describes a shard, or returns None if it has no rows."""
     with _opened(url, UserError) as file:
-        schema, footer = file.schema_arrow, file.metadata
-        check_format(int((schema.metadata or {}).get(FORMAT_KEY, FORMAT)), url)
-        types = {field.name: field.type for field in schema}
-        numeric = all(n in types and (pa.types.is_floating(types[n]) or pa.types.is_integer(types[n])) for n in VALUES)
-        require(
-            numeric and pa.types.is_timestamp(types.get("timestamp", pa.null())),
-            f"{url} needs a timestamp column of times, a ticker, and numbers in {', '.join(VALUES)}. "
-            "Convert it with: litrig prepare market",
-        )
-        if not footer.num_rows:
+        _check_schema(file.schema_arrow, url)
+        if not file.metadata.num_rows:
             return None
-        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
-        times = [group.column(schema.names.index("timestamp")).statistics for group in groups if group.num_rows]
-        if all(found is not None and found.has_min_max for found in times):
-            ends = pa.array([end for found in times for end in (found.min, found.max)])
-        else:
-            ends = file.read(["timestamp"])["timestamp"]
-        span = pc.min_max(milliseconds(ends)).as_py()
-        chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
-        facts = [(c.total_compressed_size, c.statistics and (c.statistics.min, c.statistics.max)) for c in chunks]
-    content = digest(str([(size, ends and tuple(map(str, ends))) for size, ends in facts]).encode())
-    return Shard(url, footer.num_rows, span["min"], span["max"], content, version)
+        first, last = _time_span(file)
+        return Shard(url, file.metadata.num_rows, first, last, _footer_digest(file.metadata), version)
+
+
+def _check_schema(schema: pa.Schema, url: str) -> None:
+    check_format(int((schema.metadata or {}).get(FORMAT_KEY, FORMAT)), url)
+    types = {field.name: field.type for field in schema}
+    value_types = [types.get(name, pa.null()) for name in VALUES]
+    has_numbers = all(pa.types.is_floating(dtype) or pa.types.is_integer(dtype) for dtype in value_types)
+    require(
+        has_numbers and pa.types.is_timestamp(types.get("timestamp", pa.null())),
+        f"{url} needs a timestamp column of times, a ticker, and numbers in {', '.join(VALUES)}. "
+        "Convert it with: litrig prepare market",
+    )
+
+
+def _row_groups(footer: pq.FileMetaData) -> list[pq.RowGroupMetaData]:
+    return [footer.row_group(index) for index in range(footer.num_row_groups)]
+
+
+def _time_span(file: pq.ParquetFile) -> tuple[int, int]:
+    """Returns the earliest and the latest time. It reads the column only if the footer has no statistics."""
+    column = file.schema_arrow.names.index("timestamp")
+    statistics = [group.column(column).statistics for group in _row_groups(file.metadata) if group.num_rows]
+    if all(group is not None and group.has_min_max for group in statistics):
+        times = pa.array([time for group in statistics for time in (group.min, group.max)])
+    else:
+        times = file.read(["timestamp"])["timestamp"]
+    span = pc.min_max(milliseconds(times)).as_py()
+    return span["min"], span["max"]
+
+
+def _footer_digest(footer: pq.FileMetaData) -> str:
+    """Hashes the size and the extremes of each column chunk. Checkpoints store the result."""
+    summary = []
+    for group in _row_groups(footer):
+        for chunk in map(group.column, range(group.num_columns)):
+            extremes = (str(chunk.statistics.min), str(chunk.statistics.max)) if chunk.statistics else None
+            summary.append((chunk.total_compressed_size, extremes))
+    return digest(str(summary).encode())
 
 
 def bar_size_of(shards: Sequence[Shard]) -> int:
-    """In milliseconds, from the first rows of the first shards."""
+    """Returns the bar size in milliseconds, measured on the first rows of the first shards."""
     parts: list[Bars] = []
     for shard in shards:
         parts.append(unsorted_bars(next(shard.tables())))
-        if sum(len(part) - len(part.names) for part in parts) >= _ROWS_FOR_BAR_SIZE:
+        gap_count = sum(len(part) - len(part.names) for part in parts)
+        if gap_count >= _GAPS_FOR_BAR_SIZE:
             break
     size = merge(parts).size_ms()
     if size is None:

@@ -1,7 +1,7 @@
-"""Which window of which block a sample number means, in training and outside it."""
+"""Maps sample indices to the windows of blocks, and collates those windows into batches."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,17 +12,23 @@ from ..loading.order import Draw, permuted
 from .bars import DAY_MS, time_text
 from .blocks import Block, BlockArrays, BlockCache
 
-# Pages once read stay in a process's resident memory until the map is closed.
+# A page that was read stays in a process's resident memory until its map is closed, so large blocks are reopened.
 _LARGE_BLOCK_ROWS = 2_000_000
-_WINDOWS_A_MAPPING = 256
+_WINDOWS_BEFORE_REOPENING = 256
 
 
 class MarketWindows:
-    """``counts[n]`` windows of each block, evenly spaced: all of them when that is how many it has."""
+    """Serves ``counts[n]`` evenly spaced windows of block n, block after block. Evaluation uses this order.
+
+    With ``named``, a batch also has each window's ``ticker`` and ``time``.
+    """
 
     def __init__(self, blocks: Sequence[Block], counts: Sequence[int], cache: BlockCache, named: bool = False) -> None:
-        self.blocks, self.counts, self.cache, self.named = list(blocks), np.array(counts), cache, named
-        self._open: dict[int, BlockArrays] = {}
+        self.blocks = list(blocks)
+        self.counts = np.array(counts)
+        self.cache = cache
+        self.named = named
+        self._open_blocks: dict[int, BlockArrays] = {}
         self._windows_read = 0
 
     def __len__(self) -> int:
@@ -30,49 +36,68 @@ class MarketWindows:
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling a memory map for a spawned worker would copy the whole file.
-        return {**self.__dict__, "_open": {}}
+        return {**self.__dict__, "_open_blocks": {}}
 
     def make_batch(self, draw: Draw) -> dict[str, Any]:
-        starts = np.cumsum(self.counts) - self.counts
-        numbers = np.searchsorted(starts, draw.indices, side="right") - 1
-        return self._batch(numbers, draw.indices - starts[numbers])
+        """Returns a batch with the keys and shapes that :class:`~litrig.datamodules.MarketShards` lists."""
+        block_starts = np.cumsum(self.counts) - self.counts
+        block_indices = np.searchsorted(block_starts, draw.indices, side="right") - 1
+        return self._collate(block_indices, draw.indices - block_starts[block_indices])
 
-    def _choose(self, number: int, slots: np.ndarray, available: int) -> np.ndarray:
-        return slots * available // self.counts[number]
+    def _window_indices(self, block_index: int, offsets: np.ndarray, available: int) -> np.ndarray:
+        """Maps offsets below the block's count to indices among the ``available`` windows that it really has."""
+        return offsets * available // self.counts[block_index]
 
-    def _batch(self, numbers: np.ndarray, slots: np.ndarray) -> dict[str, Any]:
-        needed = np.unique(numbers).tolist()
-        self._windows_read += len(numbers)
-        is_large = any(len(block.arrays["time"]) > _LARGE_BLOCK_ROWS for block in self._open.values())
-        if is_large and self._windows_read > _WINDOWS_A_MAPPING:
-            self._open, self._windows_read = {}, 0
-        self._open = {n: self._open.get(n) or self.cache.open(self.blocks[n]) for n in needed}
-        parts = [self._windows(number, slots[numbers == number]) for number in needed]
+    def _collate(self, block_indices: np.ndarray, offsets: np.ndarray) -> dict[str, Any]:
+        """Makes a batch from each sample's block and its offset in that block, both (batch,)."""
+        needed = np.unique(block_indices).tolist()
+        self._windows_read += len(block_indices)
+        self._open_only(needed)
+        parts = [self._read_windows(index, offsets[block_indices == index]) for index in needed]
         batch = parts[0]
         if len(parts) > 1:
-            order = np.argsort(np.argsort(numbers, kind="stable"))
+            # The parts are grouped by block, and this puts their rows back in the order that was asked for.
+            order = np.argsort(np.argsort(block_indices, kind="stable"))
             batch = {name: np.concatenate([part[name] for part in parts])[order] for name in batch}
-        return {name: v.tolist() if name == "ticker" else torch.from_numpy(v) for name, v in batch.items()}
+        return {name: rows.tolist() if name == "ticker" else torch.from_numpy(rows) for name, rows in batch.items()}
 
-    def _windows(self, number: int, slots: np.ndarray) -> dict[str, np.ndarray]:
-        block, opened = self.blocks[number], self._open[number]
-        require_windows(block, len(opened.anchors))
-        arrays, lookback = opened.arrays, block.settings.lookback
-        ends = opened.anchors[self._choose(number, slots, len(opened.anchors))].astype(np.int64)
-        later = ends[:, None] + np.array(block.settings.horizons)
-        known = later < len(arrays["time"])
-        later = np.where(known, later, ends[:, None])
-        known &= arrays["breaks"][later] == arrays["breaks"][ends, None]
-        moves = np.where(known, arrays["log_close"][later] - arrays["log_close"][ends, None], 0)
-        windows = sliding_window_view(arrays["features"], (lookback, arrays["features"].shape[1]))[:, 0]
-        time = arrays["time"][ends]
-        batch = {"features": windows[ends - lookback + 1], "returns": moves.astype(np.float32), "known": known}
-        batch |= {
-            "volatility": arrays["volatility"][ends],
-            "last_move": arrays["last_move"][ends],
+    def _open_only(self, needed: list[int]) -> None:
+        """Opens the blocks with these indices, and closes all others."""
+        has_large_block = any(len(arrays.time) > _LARGE_BLOCK_ROWS for arrays in self._open_blocks.values())
+        if has_large_block and self._windows_read > _WINDOWS_BEFORE_REOPENING:
+            self._open_blocks = {}
+            self._windows_read = 0
+        self._open_blocks = {
+            index: self._open_blocks.get(index) or self.cache.open(self.blocks[index]) for index in needed
+        }
+
+    def _read_windows(self, block_index: int, offsets: np.ndarray) -> dict[str, np.ndarray]:
+        block = self.blocks[block_index]
+        arrays = self._open_blocks[block_index]
+        require_windows(block, len(arrays.anchors))
+        last_rows = arrays.anchors[self._window_indices(block_index, offsets, len(arrays.anchors))].astype(np.int64)
+
+        # These three are (windows, horizons). A target is unknown past the block's end, and across a break.
+        target_rows = last_rows[:, None] + np.array(block.settings.horizons)
+        known = target_rows < len(arrays.time)
+        target_rows = np.where(known, target_rows, last_rows[:, None])
+        known &= arrays.breaks[target_rows] == arrays.breaks[last_rows, None]
+        returns = np.where(known, arrays.log_close[target_rows] - arrays.log_close[last_rows, None], 0)
+
+        lookback = block.settings.lookback
+        windows_by_first_row = sliding_window_view(arrays.features, (lookback, arrays.features.shape[1]))[:, 0]
+        time = arrays.time[last_rows]
+        batch = {
+            "features": windows_by_first_row[last_rows - lookback + 1],
+            "returns": returns.astype(np.float32),
+            "known": known,
+            "volatility": arrays.volatility[last_rows],
+            "last_move": arrays.last_move[last_rows],
             "day": time // DAY_MS,
         }
-        return batch | ({"ticker": opened.names[arrays["ticker"][ends]], "time": time} if self.named else {})
+        if self.named:
+            batch |= {"ticker": arrays.names[arrays.ticker[last_rows]], "time": time}
+        return batch
 
 
 def require_windows(block: Block, count: int) -> None:
@@ -84,56 +109,78 @@ def require_windows(block: Block, count: int) -> None:
     )
 
 
-class MixedWindows(MarketWindows):
-    """Training's order. Each epoch shuffles the blocks, takes them ``mix`` at a time, and shuffles within those.
+class _EpochPlan(NamedTuple):
+    #: The blocks' indices, in the epoch's order, (blocks,).
+    order: np.ndarray
+    #: The position in the epoch at which each of those begins, and the epoch's length, (blocks + 1,).
+    starts: np.ndarray
 
-    A block's count is a quota from its Parquet footers, filled from a permutation of its windows. So any position
-    can be found without reading a shard before it.
+    def turn_at(self, positions: np.ndarray | int) -> np.ndarray:
+        """Returns the index into ``order`` of the block that covers each position."""
+        return np.searchsorted(self.starts, positions, side="right") - 1
+
+
+class MixedWindows(MarketWindows):
+    """Serves training's order. Each epoch shuffles the blocks, and then the windows within each group of ``mix``.
+
+    A block's count is a quota, estimated from Parquet footers and filled from a permutation of its real windows. So a
+    resume finds any position without reading the shards before it.
     """
 
     def __init__(
         self, blocks: Sequence[Block], counts: Sequence[int], cache: BlockCache, mix: int, seed: int, fingerprint: str
     ) -> None:
         super().__init__(blocks, counts, cache)
-        self.mix, self.seed, self.fingerprint = mix, seed, fingerprint
-        self._plans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._epoch, self._fetched_after = 0, (-1, -1)
+        self.mix = mix
+        self.seed = seed
+        self.fingerprint = fingerprint
+        self._epoch = 0
+        self._latest_plan: dict[int, _EpochPlan] = {}
+        #: The epoch and the group whose successor was prefetched last.
+        self._prefetched_after: tuple[int, int] | None = None
 
-    def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The epoch's order of blocks, and the position at which each begins, with the epoch's length last."""
-        if epoch not in self._plans:
+    def _plan(self, epoch: int) -> _EpochPlan:
+        if epoch not in self._latest_plan:
             order = permuted(np.arange(len(self.blocks)), len(self.blocks), self.seed, epoch)
-            self._plans = {epoch: (order, np.concatenate([[0], np.cumsum(self.counts[order])]))}
-        return self._plans[epoch]
+            starts = np.concatenate([[0], np.cumsum(self.counts[order])])
+            self._latest_plan = {epoch: _EpochPlan(order, starts)}
+        return self._latest_plan[epoch]
 
     def blocks_at(self, epoch: int, position: int) -> list[Block]:
-        order, starts = self._plan(epoch)
-        first = (int(np.searchsorted(starts, position, side="right")) - 1) // self.mix * self.mix
-        return [self.blocks[number] for number in sorted(order[first : first + self.mix])]
+        """Returns the group of blocks that are being mixed at this position of an epoch, oldest first."""
+        plan = self._plan(epoch)
+        group = int(plan.turn_at(position)) // self.mix
+        return [self.blocks[index] for index in sorted(self._group_members(plan, group))]
+
+    def _group_members(self, plan: _EpochPlan, group: int) -> np.ndarray:
+        return plan.order[group * self.mix : (group + 1) * self.mix]
 
     def make_batch(self, draw: Draw) -> dict[str, Any]:
+        """Takes ``draw.indices`` as unshuffled positions in the epoch, and shuffles each within its group."""
         self._epoch = draw.epoch or 0
-        order, starts = self._plan(self._epoch)
-        groups = (np.searchsorted(starts, draw.indices, side="right") - 1) // self.mix
-        positions = np.empty_like(draw.indices)
+        plan = self._plan(self._epoch)
+        groups = plan.turn_at(draw.indices) // self.mix
+        shuffled = np.empty_like(draw.indices)
         for group in np.unique(groups).tolist():
-            low, high = int(starts[group * self.mix]), int(starts[min((group + 1) * self.mix, len(order))])
-            inside = groups == group
-            positions[inside] = low + permuted(draw.indices[inside] - low, high - low, self.seed, self._epoch, group)
-        places = np.searchsorted(starts, positions, side="right") - 1
-        batch = self._batch(order[places], positions - starts[places])
-        self._fetch_after(int(groups.max()))
+            start = int(plan.starts[group * self.mix])
+            end = int(plan.starts[min((group + 1) * self.mix, len(self.blocks))])
+            in_group = groups == group
+            offsets = draw.indices[in_group] - start
+            shuffled[in_group] = start + permuted(offsets, end - start, self.seed, self._epoch, group)
+        turns = plan.turn_at(shuffled)
+        batch = self._collate(plan.order[turns], shuffled - plan.starts[turns])
+        self._prefetch_after(int(groups.max()))
         return batch
 
-    def _choose(self, number: int, slots: np.ndarray, available: int) -> np.ndarray:
-        if available == self.counts[number]:
-            return slots
-        # Another permutation each epoch, so that the same windows are not always the ones left out or repeated.
-        return permuted(slots % available, available, self.seed, self._epoch, number, 0)
+    def _window_indices(self, block_index: int, offsets: np.ndarray, available: int) -> np.ndarray:
+        if available == self.counts[block_index]:
+            return offsets
+        # Each epoch has another permutation, so that the same windows are not always the ones left out or repeated.
+        return permuted(offsets % available, available, self.seed, self._epoch, block_index, 0)
 
-    def _fetch_after(self, group: int) -> None:
-        if self._fetched_after != (self._epoch, group) and len(self.blocks) > self.mix:
-            self._fetched_after = self._epoch, group
-            following = self._plan(self._epoch)[0][(group + 1) * self.mix :][: self.mix]
-            upcoming = [self.blocks[number] for number in following] or self.blocks_at(self._epoch + 1, 0)
-            self.cache.fetch_ahead(upcoming)
+    def _prefetch_after(self, group: int) -> None:
+        """Starts building the next group's blocks, which after the last group are the next epoch's first."""
+        if self._prefetched_after != (self._epoch, group) and len(self.blocks) > self.mix:
+            self._prefetched_after = (self._epoch, group)
+            upcoming = [self.blocks[index] for index in self._group_members(self._plan(self._epoch), group + 1)]
+            self.cache.prefetch(upcoming or self.blocks_at(self._epoch + 1, 0))

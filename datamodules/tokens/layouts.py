@@ -1,21 +1,28 @@
-"""Finds the token shards in a folder: litrig's own, nanoGPT's, build-nanogpt's, llm.c's and numbered .npy files."""
+"""Finds the token shards in a folder: litrig's own, nanoGPT's, build-nanogpt's, llm.c's and numbered .npy files.
+
+People keep other .npy and .bin files beside their tokens, such as val_losses.npy. Hidden files are ignored. Any other
+file that is left out is named in a warning, and one that may be a damaged shard is an error.
+"""
 
 import json
 import pickle
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NoReturn
 
 from ...core.errors import UserError, first_line, require
 from ...core.files import natural_key
+from ...core.messages import warn
 from ...core.run.folder import check_format, shown
 from ...core.tokenizer import Tokenizer
+from .shards import Shard, checked_shard, may_hold_integers, other_content, read_shard
 
-META, KIND = "meta.json", "litrig-tokens"
+META = "meta.json"
+KIND = "litrig-tokens"
 SHARD_SUFFIXES = (".bin", ".npy")
+#: The split that a word in a file's name stands for.
 SPLIT_WORDS = {
     "train": "train",
     "training": "train",
@@ -24,33 +31,22 @@ SPLIT_WORDS = {
     "validation": "val",
     "test": "test",
 }
-_LLMC_HEADER_BYTES = 1024
-_LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
-
-
-@dataclass(frozen=True)
-class Shard:
-    """``count`` ids of one type, starting ``offset`` bytes into a file."""
-
-    path: Path
-    dtype: str
-    offset: int
-    count: int
-
-    def map(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, (self.count,)))
+_MAX_NAMES_SHOWN = 10
 
 
 @dataclass
 class TokenFolder:
+    """The shards of each split, and what the folder says about their vocabulary."""
+
     splits: dict[str, list[Shard]] = field(default_factory=dict)
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
-    #: The sizes by which to know the ``corpus`` however it is divided, and that of its ``train`` split.
+    #: The split sizes. ``corpus`` identifies the text however it is split, and ``train`` counts the training tokens.
     division: dict[str, Any] | None = None
 
 
 def no_split(folder: Path, split: str) -> str:
+    """Returns the error message for a prepared folder that lacks a split."""
     if split == "train":
         return f"{shown(folder)} has no train split. Add a token file with train in its name."
     instead = ", or use validate" if split == "test" else ""
@@ -61,48 +57,115 @@ def no_split(folder: Path, split: str) -> str:
 
 
 def holds_tokens(path: Path) -> bool:
-    """Whether the path is token files rather than text to prepare."""
+    """Returns whether the path names token files, rather than raw files that must be prepared first."""
     if path.is_dir():
-        return any(file.suffix.lower() in SHARD_SUFFIXES for file in path.iterdir())
+        return any(_splits_named(file) or may_hold_integers(file) for file in _candidate_files(path))
     return path.suffix.lower() in SHARD_SUFFIXES
 
 
 def read_folder(folder: Path) -> TokenFolder:
+    """Finds and checks a folder's shards and its vocabulary. It reads only the start of each shard."""
     require(folder.exists(), f"--data.path {folder} does not exist.")
     require(
         holds_tokens(folder),
         f"{folder} has no .bin or .npy token files. For text, first run: litrig prepare text {folder} --out DIR",
     )
     require(folder.is_dir(), f"--data.path {folder} is one token file. Give the folder with its train and val files.")
-    found = TokenFolder()
     meta = _read_meta(folder / META)
-    for path in sorted(folder.iterdir(), key=natural_key):
-        split = _split_of(path)
-        if split:
-            shard = _read_npy(path) if path.suffix.lower() == ".npy" else _read_bin(path, meta, split)
-            found.splits.setdefault(split, []).append(shard)
-    for split in meta.get("tokens", {}):
-        require(split in found.splits, f"{folder / split}.bin is missing. Copy or prepare the folder again.")
-    require(found.splits, f"No token file in {folder} has train, val or test in its name. Rename them: train.bin, ...")
+    found = TokenFolder(_find_shards(folder, meta))
     if "val" not in found.splits and "test" in found.splits and not meta:
-        # Folders with only train and test use the latter to watch training, so it is no untouched test split.
+        # A folder with only train and test uses the latter to watch training, so it is no untouched test split.
         found.splits["val"] = found.splits.pop("test")
-    if tokens := meta.get("tokens"):
-        corpus = [meta["documents"], meta["characters"]] if "documents" in meta else [sum(tokens.values())]
-        found.division = {"corpus": corpus, "train": tokens.get("train", 0)}
-    _read_vocabulary(folder, found)
+    if token_counts := meta.get("tokens"):
+        corpus = [meta["documents"], meta["characters"]] if "documents" in meta else [sum(token_counts.values())]
+        found.division = {"corpus": corpus, "train": token_counts.get("train", 0)}
+    found.tokenizer = _read_tokenizer(folder)
+    if found.tokenizer is None and (folder / "meta.pkl").exists():
+        found.tokenizer, found.vocab_size = _read_nanogpt_vocabulary(folder / "meta.pkl")
     return found
 
 
-def _split_of(path: Path) -> str | None:
-    if path.suffix.lower() not in SHARD_SUFFIXES or path.name.startswith("."):
-        return None
-    splits = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", path.stem.lower()) if word in SPLIT_WORDS}
-    require(len(splits) < 2, f"The name of {path} has both {' and '.join(sorted(splits))}. Rename it to have one.")
-    return next(iter(splits), None)
+def _candidate_files(folder: Path) -> list[Path]:
+    """Lists the visible .bin and .npy files, in natural order. macOS writes a hidden ._train.bin beside train.bin."""
+    paths = (path for path in folder.iterdir() if path.suffix.lower() in SHARD_SUFFIXES)
+    return sorted((path for path in paths if not path.name.startswith(".") and not path.is_dir()), key=natural_key)
+
+
+def _splits_named(path: Path) -> set[str]:
+    return {SPLIT_WORDS[word] for word in re.findall("[a-z]+", path.stem.lower()) if word in SPLIT_WORDS}
+
+
+def _series_of(path: Path) -> tuple[str, ...]:
+    """Returns the words that the shards of one dataset share: ("web", "npy") for web_train_01.npy and web_val.npy."""
+    return tuple(word for word in re.findall("[a-z]+", path.name.lower()) if word not in SPLIT_WORDS)
+
+
+def _find_shards(folder: Path, meta: dict[str, Any]) -> dict[str, list[Shard]]:
+    """Returns the shards of each split, and warns about the files that it leaves out."""
+    prepared = {split: [_prepared_shard(folder, split, meta)] for split in meta.get("tokens", {})}
+    prepared_paths = {shards[0].path for shards in prepared.values()}
+    reasons_left_out: dict[Path, str] = {}
+    shard_paths, not_tokens = [], []
+    for path in _candidate_files(folder):
+        if path in prepared_paths:
+            continue
+        require(path.exists(), f"{path} is a link to a file that does not exist. Mend or remove it.")
+        if not _splits_named(path):
+            reasons_left_out[path] = "its name has no train, val or test"
+        elif _splits_named(path) & prepared.keys():
+            reasons_left_out[path] = f"{META} does not list it"
+        elif content := other_content(path):
+            reasons_left_out[path] = f"it holds {content}, not one row of token ids"
+            not_tokens.append(path)
+        else:
+            shard_paths.append(path)
+
+    # A file that is named like the shards, or that is all there is, was meant as one: reading it raises the error.
+    series = {_series_of(path) for path in (*prepared_paths, *shard_paths)}
+    shard_paths += [path for path in not_tokens if not series or _series_of(path) in series]
+    splits = prepared | _read_shards(shard_paths)
+    require(
+        splits,
+        f"No token file in {folder} has train, val or test in its name. Rename them: train.bin, val.bin. "
+        f"If the folder's data is text or MIDI, move {_listed([path.name for path in reasons_left_out])} away.",
+    )
+    if reasons_left_out:
+        listed = _listed([f"{path.name} ({reason})" for path, reason in reasons_left_out.items()])
+        warn(f"Left out of the tokens in {shown(folder)}: {listed}.")
+    return splits
+
+
+def _prepared_shard(folder: Path, split: str, meta: dict[str, Any]) -> Shard:
+    path = folder / f"{split}.bin"
+    require(path.is_file(), f"{path} is missing. Copy or prepare the folder again.")
+    return checked_shard(path, meta["dtype"], 0, meta["tokens"][split])
+
+
+def _read_shards(paths: list[Path]) -> dict[str, list[Shard]]:
+    """Opens the files and groups them by the split in their names."""
+    splits = defaultdict(list)
+    for path in paths:
+        named = sorted(_splits_named(path))
+        require(len(named) == 1, f"The name of {path} has both {' and '.join(named)}. Rename it to have one.")
+        splits[named[0]].append(read_shard(path))
+    for split, shards in splits.items():
+        # Nothing tells train_lengths.npy from a second corpus, so both are read, and the user is told.
+        examples = {_series_of(shard.path): shard.path.name for shard in shards}
+        if len(examples) > 1:
+            warn(
+                f"The {split} split joins files that are named in different ways: {_listed(list(examples.values()))}. "
+                "Move away any that is not meant as tokens."
+            )
+    return dict(splits)
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MAX_NAMES_SHOWN
+    return ", ".join(names[:_MAX_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _read_meta(path: Path) -> dict[str, Any]:
+    """Returns the meta.json that litrig wrote, or {} if there is none or it is another program's."""
     if not path.exists():
         return {}
     try:
@@ -115,73 +178,35 @@ def _read_meta(path: Path) -> dict[str, Any]:
     return meta
 
 
-def _whole_shard(path: Path, dtype: str, offset: int, count: int) -> Shard:
-    expected, actual = offset + count * np.dtype(dtype).itemsize, path.stat().st_size
-    require(
-        actual == expected,
-        f"{path} is {'truncated' if actual < expected else 'too long'}: it has {actual:,} bytes, "
-        f"and its {count:,} tokens need {expected:,}. Copy or prepare it again.",
-    )
-    require(count, f"{path} is empty. Remove it, or copy or prepare it again.")
-    return Shard(path, dtype, offset, count)
-
-
-def _read_bin(path: Path, meta: dict[str, Any], split: str) -> Shard:
-    if split in meta.get("tokens", {}):
-        return _whole_shard(path, meta["dtype"], 0, meta["tokens"][split])
-    header = np.fromfile(path, "<i4", 3).tolist()
-    if len(header) == 3 and header[0] in _LLMC_FORMATS:
-        version, dtype = _LLMC_FORMATS[header[0]]
-        require(header[1] == version, f"{path} has an llm.c header of version {header[1]}; litrig reads {version}.")
-        return _whole_shard(path, dtype, _LLMC_HEADER_BYTES, header[2])
-    shard = _whole_shard(path, "<u2", 0, (path.stat().st_size + 1) // 2)
-    start = shard.map()[:4096]
-    require(
-        len(start) < 64 or not start.any() or np.median(start[1::2]) > 0 or np.median(start[::2]) == 0,
-        f"Read as uint16, every second id of {path} is 0, so it probably holds wider integers. "
-        "Save the ids with numpy.save, which records their type.",
-    )
-    return shard
-
-
-def _read_npy(path: Path) -> Shard:
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError, OSError) as error:
-        raise UserError(f"{path} is truncated or no .npy file ({first_line(error)}). Copy it again.") from error
-    require(
-        array.dtype.kind in "iu" and array.ndim == 1,
-        f"{path} holds {array.dtype} of shape {array.shape}. Token files hold one row of integers.",
-    )
-    return _whole_shard(path, array.dtype.str, array.offset, len(array))
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and litrig runs no code from a file")
-
-
-def _read_vocabulary(folder: Path, found: TokenFolder) -> None:
+def _read_tokenizer(folder: Path) -> Tokenizer | None:
     for path in (folder / "tokenizer.json", folder / "vocab.json"):
         if path.exists():
             try:
-                found.tokenizer = Tokenizer(path.read_text(encoding="utf-8"))
-            except Exception as error:  # tokenizers raises the bare class
+                return Tokenizer(path.read_text(encoding="utf-8"))
+            except Exception as error:  # the tokenizers library raises a bare Exception
                 raise UserError(
                     f"{path} is no tokenizer in the format of the tokenizers library ({first_line(error)}). "
                     "Move it away, and give --data.tokenizer or --data.vocab_size."
                 ) from error
-            return
-    path = folder / "meta.pkl"
-    if path.exists():
-        try:
-            with path.open("rb") as file:
-                meta = _PlainUnpickler(file).load()
-            found.vocab_size = int(meta["vocab_size"])
-            if "stoi" in meta and all(len(token) == 1 for token in meta["stoi"]):
-                found.tokenizer = Tokenizer.of_characters(meta["stoi"])
-        except (pickle.UnpicklingError, EOFError, KeyError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{path} is not a plain dict with a vocab_size ({first_line(error)}). "
-                "Remove it and give --data.vocab_size."
-            ) from error
+    return None
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Loads dicts, lists, strings and numbers, and refuses everything that would need an import."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and litrig runs no code from a file")
+
+
+def _read_nanogpt_vocabulary(path: Path) -> tuple[Tokenizer | None, int]:
+    """Returns the character tokenizer in nanoGPT's meta.pkl, if it has one, and the size of the vocabulary."""
+    try:
+        with path.open("rb") as file:
+            meta = _PlainUnpickler(file).load()
+        vocab_size = int(meta["vocab_size"])
+        has_characters = "stoi" in meta and all(len(token) == 1 for token in meta["stoi"])
+        return Tokenizer.of_characters(meta["stoi"]) if has_characters else None, vocab_size
+    except (pickle.UnpicklingError, EOFError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{path} is not a plain dict with a vocab_size ({first_line(error)}). Remove it and give --data.vocab_size."
+        ) from error

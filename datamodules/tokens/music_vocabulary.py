@@ -1,4 +1,7 @@
-"""What music tokens mean, read from their names. MIDI's are MidiTok's; a chorale has one for each voice and step."""
+"""Reads the meaning of music tokens from their names, such as Pitch_60 or Duration_1.4.8.
+
+MIDI files become MidiTok's events. A chorale has one token for each voice at each sixteenth.
+"""
 
 import re
 from fractions import Fraction
@@ -7,11 +10,13 @@ import numpy as np
 
 from ...core.tokenizer import Tokenizer
 
-START, END = "BOS_None", "EOS_None"
+START = "BOS_None"
+END = "EOS_None"
 REST = "Rest_None"
 VOICES = 4
 #: A chorale's tokens in a beat: four sixteenths of four voices.
 CHORALE_PERIOD = 4 * VOICES
+#: MidiTok writes one and 4/8 beats as 1.4.8.
 _LENGTH = re.compile(r"(\d+)\.(\d+)\.(\d+)")
 
 
@@ -23,48 +28,64 @@ def is_chorale(tokenizer: Tokenizer) -> bool:
     return REST in tokenizer.vocabulary
 
 
+def _length_in_beats(name: str) -> Fraction:
+    """Returns the length of a duration or a time shift, and 0 for any other token."""
+    match = _LENGTH.fullmatch(name.partition("_")[2])
+    return int(match[1]) + Fraction(int(match[2]), int(match[3])) if match else Fraction(0)
+
+
 class MusicVocabulary:
-    """Transposes and stretches pieces as ids, and knows which token may follow which."""
+    """Transposes and stretches sequences of ids, and knows which token may follow which."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        #: The tokens' names, by id.
         self.names = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)
+        #: The number of tokens in a beat, where that is fixed; otherwise 1.
         self.period = CHORALE_PERIOD if is_chorale(tokenizer) else 1
+        #: The part of each name before the underscore, (vocab_size,).
         self.kinds = np.array([name.partition("_")[0] for name in self.names])
-        values = [name.partition("_")[2] for name in self.names]
-        self._is_pitch, self._is_shift, self._is_duration = (
-            self.kinds == k for k in ("Pitch", "TimeShift", "Duration")
-        )
-        lengths = [_LENGTH.fullmatch(value) for value in values]
-        beats = [int(m[1]) + Fraction(int(m[2]), int(m[3])) if m else Fraction(0) for m in lengths]
-        finest = min(filter(None, beats), default=1)
-        self._steps = np.array([int(length / finest) for length in beats])
+        self._is_pitch = self.kinds == "Pitch"
+        self._is_time_shift = self.kinds == "TimeShift"
+        self._is_duration = self.kinds == "Duration"
+        lengths = [_length_in_beats(name) for name in self.names]
+        tick = min((length for length in lengths if length), default=1)
+        self._ticks = np.array([int(length / tick) for length in lengths])
 
     def transposed(self, ids: np.ndarray, semitones: int) -> np.ndarray:
-        """Drums stay. A move that would push a note off the keyboard is cut short, since pitches are in order."""
-        pitched, keyboard = self._is_pitch[ids], np.flatnonzero(self._is_pitch)
-        if not pitched.any():
+        """Moves all pitches in ``ids`` (tokens,), except drums, by as many of the semitones as keep them in range."""
+        is_pitch = self._is_pitch[ids]
+        if not is_pitch.any():
             return ids
-        return ids + pitched * np.clip(semitones, keyboard[0] - ids[pitched].min(), keyboard[-1] - ids[pitched].max())
+        # Pitch tokens have consecutive ids, so adding to an id transposes it.
+        pitch_ids = np.flatnonzero(self._is_pitch)
+        furthest_down = pitch_ids[0] - ids[is_pitch].min()
+        furthest_up = pitch_ids[-1] - ids[is_pitch].max()
+        return ids + is_pitch * np.clip(semitones, furthest_down, furthest_up)
 
     def stretched(self, ids: np.ndarray, factor: float) -> np.ndarray:
-        """Onsets are rounded, not the gaps between them, or a short gap would never change."""
-        ids, shifts, durations = ids.copy(), self._is_shift[ids], self._is_duration[ids]
-        onsets = np.rint(np.cumsum(self._steps[ids[shifts]]) * factor)
-        ids[shifts] = self._nearest(self._is_shift, np.diff(onsets, prepend=0))
-        ids[durations] = self._nearest(self._is_duration, self._steps[ids[durations]] * factor)
+        """Multiplies the time shifts and durations in ``ids`` (tokens,) by ``factor``."""
+        ids = ids.copy()
+        is_shift = self._is_time_shift[ids]
+        is_duration = self._is_duration[ids]
+        # Onsets are rounded, not the gaps between them, or else a short gap would never change.
+        onsets = np.rint(np.cumsum(self._ticks[ids[is_shift]]) * factor)
+        ids[is_shift] = self._nearest_ids(self._is_time_shift, np.diff(onsets, prepend=0))
+        ids[is_duration] = self._nearest_ids(self._is_duration, self._ticks[ids[is_duration]] * factor)
         return ids
 
-    def _nearest(self, kind: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        ids = np.flatnonzero(kind)
-        return ids[np.searchsorted((self._steps[ids[:-1]] + self._steps[ids[1:]]) / 2, steps)]
+    def _nearest_ids(self, is_candidate: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+        """Returns, for each length in ``ticks``, the id of the candidate token that is nearest in length."""
+        ids = np.flatnonzero(is_candidate)
+        midpoints = (self._ticks[ids[:-1]] + self._ticks[ids[1:]]) / 2
+        return ids[np.searchsorted(midpoints, ticks)]
 
     def may_follow(self) -> np.ndarray:
-        """[a, b] says whether b may come after a. A note is a pitch, a velocity and a duration."""
+        """Returns the grammar as a mask (vocab_size, vocab_size), in which [a, b] says whether b may come after a."""
         opens_event = ~np.isin(self.kinds, ("BOS", "PAD", "Velocity", "Duration"))
         allowed = np.tile(opens_event, (len(self.names), 1))
         if self.period == 1:
+            # A MIDI note is a pitch, a velocity and a duration, and a piece may end only after a note or a pedal.
             allowed[np.isin(self.kinds, ("Pitch", "PitchDrum"))] = self.kinds == "Velocity"
             allowed[self.kinds == "Velocity"] = self._is_duration
-            # A piece may end only after a note or a pedal.
             allowed[~np.isin(self.kinds, ("Duration", "PedalOff")), self.names.index(END)] = False
         return allowed

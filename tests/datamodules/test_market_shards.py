@@ -194,7 +194,7 @@ def test_a_streamed_run_resumes_exactly_names_its_shard_and_saves_at_its_end(str
         ({"val_start": "soon"}, "val_start soon is no date"),
         ({"val_start": "2020-09-02"}, "Give them in that order"),
         ({"val_start": "2020-09-01"}, "val split.*has no bars"),
-        ({"horizons": [1, 1]}, "--data.horizons"),
+        ({"horizons": [1, 1]}, "horizons must be different"),
     ],
 )
 def test_mistakes_are_named(options, message):
@@ -212,6 +212,18 @@ def test_a_truncated_or_foreign_shard_is_named():
     pq.write_table(pa.Table.from_pandas(TABLE.astype({"close": str})), shard)
     with pytest.raises(UserError, match="litrig prepare market"):
         MarketShards("shards")
+
+
+def test_stray_files_beside_shards_are_left_out_and_those_that_may_be_bars_are_named(capsys):
+    folder = Path(write_shards("shards"))
+    expected = MarketShards("shards").shards
+    for name in ("._ohlcv_2020-03.parquet", "weights.npy", "cache.bin"):
+        (folder / name).write_bytes(b"junk")
+    assert MarketShards("shards").shards == expected
+    assert capsys.readouterr().err == ""
+    (folder / "ohlcv_2020-10.parquet").rename(folder / "ohlcv_2020-10 (1).parquet")
+    assert MarketShards("shards").shards == expected[:-1]
+    assert "Left out 1 Parquet file in shards, such as ohlcv_2020-10 (1).parquet" in capsys.readouterr().err
 
 
 def test_a_sliver_of_a_shard_or_a_few_tickers_make_no_empty_block(monkeypatch):

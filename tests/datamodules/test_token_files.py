@@ -1,15 +1,18 @@
 import json
 import os
 import pickle
+import re
 import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from litrig.core import UserError
 from litrig.core.tokenizer import Tokenizer
 from litrig.datamodules import TokenFiles
 from litrig.datamodules.loading.order import Draw
+from litrig.datamodules.tokens.layouts import holds_tokens
 
 TRAIN, VAL = np.arange(1200) % 251, np.arange(100)[::-1]
 
@@ -66,6 +69,78 @@ def test_every_layout_gives_the_same_tokens_in_place(tmp_path, write):
     assert sorted(tmp_path.iterdir()) == before
     with pytest.raises(UserError, match="has no test split"):
         data.test_dataloader()
+
+
+def prepared(folder):
+    nanogpt(folder)
+    meta = {"kind": "litrig-tokens", "format": 1, "dtype": "<u2", "tokens": {"train": len(TRAIN), "val": len(VAL)}}
+    (folder / "meta.json").write_text(json.dumps(meta))
+
+
+@pytest.mark.parametrize("write", [prepared, numbered_npy, nanogpt, build_nanogpt, llmc_gpt2, llmc_llama])
+def test_stray_files_change_no_token_and_the_visible_ones_are_named(tmp_path, write, capsys):
+    write(tmp_path)
+    for path in list(tmp_path.iterdir()):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7 Mac OS X")
+    (tmp_path / "old_train.bin").mkdir()
+    TokenFiles(tmp_path, vocab_size=251)
+    assert capsys.readouterr().err == ""
+
+    arrays = {"val_losses": np.ones(9), "train_val_log": {"loss": 1}, "test_guesses": [[1, 2]], "shard_7": TRAIN}
+    for name, array in arrays.items():
+        np.save(tmp_path / name, array)
+    torch.save({"lr": 0.1}, tmp_path / "training_args.bin")
+    (tmp_path / "model.bin").write_bytes(b"odd")
+    data = TokenFiles(tmp_path, context=11, vocab_size=251)
+    assert targets(data.windows("train")) == TRAIN[1:].tolist()
+    assert targets(data.windows("val")) == VAL[1:].tolist()
+    named = re.findall(r"(\S+)\.(?:npy|bin) \(", capsys.readouterr().err)
+    assert sorted(named) == sorted([*arrays, "training_args", "model"])
+
+
+def test_a_prepared_split_is_only_the_file_that_meta_json_lists(tmp_path, capsys):
+    prepared(tmp_path)
+    shutil.copy(tmp_path / "train.bin", tmp_path / "train copy.bin")
+    np.save(tmp_path / "val_ids.npy", VAL)
+    np.save(tmp_path / "test.npy", VAL[:50])
+    data = TokenFiles(tmp_path, context=11)
+    assert [data.windows(split).tokens for split in ("train", "val", "test")] == [1200, 100, 50]
+    assert "train copy.bin (meta.json does not list it), val_ids.npy (meta" in capsys.readouterr().err
+
+
+def test_integers_under_another_name_may_be_tokens_so_they_are_read_with_a_warning(tmp_path, capsys):
+    nanogpt(tmp_path)
+    np.save(tmp_path / "train_more.npy", VAL)
+    assert TokenFiles(tmp_path, context=11).windows("train").tokens == 1300
+    assert "named in different ways: train.bin, train_more.npy" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("edufineweb_train_000004.npy", lambda path: np.save(path, TRAIN / 1), "holds float64"),
+        ("edufineweb_val_000000.npy", lambda path: np.save(path, VAL.reshape(2, -1)), r"holds int64 of shape \(2, 50"),
+        ("books_train.npy", lambda path: path.write_bytes(b"\x93NUM"), "is truncated or no .npy file"),
+        ("books_train.bin", lambda path: path.symlink_to("unmounted"), "is a link to a file that does not exist"),
+    ],
+)
+def test_a_bad_file_that_may_be_a_shard_is_never_left_out(tmp_path, name, write, message):
+    build_nanogpt(tmp_path)
+    write(tmp_path / name)
+    with pytest.raises(UserError, match=f"{name} {message}"):
+        TokenFiles(tmp_path, vocab_size=251)
+
+
+def test_stray_files_do_not_turn_a_folder_of_text_into_tokens(tmp_path):
+    (tmp_path / "novel.txt").write_text("Call me Ishmael.")
+    (tmp_path / "._train.bin").write_bytes(b"\0\5\26\7")
+    np.save(tmp_path / "embeddings.npy", np.ones((3, 4)))
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    assert not holds_tokens(tmp_path)
+    np.save(tmp_path / "ids.npy", TRAIN)
+    assert holds_tokens(tmp_path)
+    with pytest.raises(UserError, match=r"Rename them.*move .*ids\.npy.* away"):
+        TokenFiles(tmp_path)
 
 
 def test_ids_above_65535_do_not_wrap(tmp_path):
