@@ -1,7 +1,8 @@
-"""How two trivial rules rank a hidden tail. Both know the training split's counts, and see what the model sees."""
+"""Ranks masked tails by two trivial rules, which know the training split's counts and see what the model sees."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,67 +12,90 @@ from ...core.tokenizer import Tokenizer
 from .masks import Arrays, Hidden
 from .store import Graph, GraphStore
 
-_COUNTED_TAILS = 10_000
-_LONGEST_PHRASE = 4
+_MAX_TAILS_PER_RELATION = 10_000
+_MAX_PHRASE_WORDS = 4
 
 
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text)
 
 
-def _phrase(tokens: Any, tokenizer: Tokenizer) -> str:
-    """A tail without its punctuation, which tokenizers space in different ways."""
+def _phrase(tokens: Sequence[int], tokenizer: Tokenizer) -> str:
+    """Decodes a tail without its punctuation, which tokenizers space in different ways."""
     text = tokenizer.decode(tokens)
     return " ".join(_words(text)) or text.strip()
 
 
 def count_training_split(store: GraphStore, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The most frequent token and relation, and each relation's most frequent tails with their counts."""
-    tokens = np.zeros(tokenizer.vocab_size, dtype=np.int64)
-    tails: list[Counter[tuple[int, ...]]] = [Counter() for _ in store.meta["relations"]]
-    for number in store.numbers("train"):
-        graph = store[number]
-        np.add.at(tokens, graph.roots, 1)
-        for relation, length, ids in zip(
-            *(graph.tails[n].tolist() for n in ("relation", "length", "tokens")), strict=True
-        ):
-            tails[relation][tuple(ids[:length])] += 1
-    tokens[tokenizer.special] = 0
-    phrases: list[Counter[str]] = [Counter() for _ in tails]
-    for own, counts in zip(phrases, tails, strict=True):
-        for ids, count in counts.most_common(_COUNTED_TAILS):
-            own[_phrase(ids, tokenizer)] += count
-    relation = int(np.argmax([counts.total() for counts in tails]))
-    return {"token": int(tokens.argmax()), "relation": relation, "tails": [dict(p.most_common()) for p in phrases]}
+    """Returns counts.json: the most frequent ``token`` and ``relation``, and each relation's ``tails`` with counts."""
+    token_counts = np.zeros(tokenizer.vocab_size, dtype=np.int64)
+    tails_by_relation: list[Counter[tuple[int, ...]]] = [Counter() for _ in store.meta["relations"]]
+    for index in store.numbers("train"):
+        graph = store[index]
+        np.add.at(token_counts, graph.roots, 1)
+        columns = [graph.tails[name].tolist() for name in ("relation", "length", "tokens")]
+        for relation, length, ids in zip(*columns, strict=True):
+            tails_by_relation[relation][tuple(ids[:length])] += 1
+    token_counts[tokenizer.special] = 0
+    return {
+        "token": int(token_counts.argmax()),
+        "relation": int(np.argmax([tails.total() for tails in tails_by_relation])),
+        "tails": [_phrase_counts(tails, tokenizer) for tails in tails_by_relation],
+    }
+
+
+def _phrase_counts(tails: Counter[tuple[int, ...]], tokenizer: Tokenizer) -> dict[str, int]:
+    """Decodes the most frequent tails, and adds up those that spell the same phrase. The most frequent comes first."""
+    phrases: Counter[str] = Counter()
+    for ids, count in tails.most_common(_MAX_TAILS_PER_RELATION):
+        phrases[_phrase(ids, tokenizer)] += count
+    return dict(phrases.most_common())
 
 
 class Baselines:
-    """frequent ranks the relation's most frequent tails. copy ranks the words and known tails that the text shows:
-    the more frequent as this relation's tail first, and then the nearer to the head."""
+    """Guesses masked tails by two rules, given the result of :func:`count_training_split`.
+
+    ``frequent`` guesses the relation's most frequent tails. ``copy`` guesses words and known tails from the visible
+    text: first those that are most often this relation's tail, and then those nearest to the head.
+    """
 
     def __init__(self, counts: dict[str, Any], tokenizer: Tokenizer) -> None:
-        self.counts, self.tokenizer = counts, tokenizer
-        self._frequent = [list(tails)[:RANKED] for tails in counts["tails"]]
+        self.counts = counts
+        self.tokenizer = tokenizer
+        self._frequent_tails = [list(tails)[:RANKED] for tails in counts["tails"]]
 
     def ranks(self, graph: Graph, hidden: Hidden) -> Arrays:
-        """From 1 to 10, or 0 for further down."""
-        shown = np.where(np.isin(hidden.roots, self.tokenizer.special), self.tokenizer.encode(" ;")[0], hidden.roots)
-        ranks: dict[str, list[int]] = {"frequent_ranks": [], "copy_ranks": []}
-        for tail in graph.tails[hidden.tails]:
-            truth, known = _phrase(tail["tokens"][: tail["length"]].tolist(), self.tokenizer), tail["relation"]
-            around = shown[: tail["head_start"]], shown[tail["head_end"] :]
-            before, after = (_words(self.tokenizer.decode(part.tolist())) for part in around)
-            copied = self._copied(before, after, self.counts["tails"][known])
-            for own, guesses in zip(ranks.values(), (self._frequent[known], copied), strict=True):
-                own.append(guesses.index(truth) + 1 if truth in guesses else 0)
-        return {name: np.array(own, dtype=np.int64) for name, own in ranks.items()}
+        """Returns the true tail's rank under each rule, (masked tails,): from 1 to 10, or 0 if it was not guessed."""
+        # Special tokens become punctuation, or else <mask> would be copied as the word "mask".
+        semicolon = self.tokenizer.encode(" ;")[0]
+        visible = np.where(np.isin(hidden.roots, self.tokenizer.special), semicolon, hidden.roots)
+        frequent_ranks, copy_ranks = [], []
+        for triple in graph.tails[hidden.tails]:
+            truth = _phrase(triple["tokens"][: triple["length"]].tolist(), self.tokenizer)
+            before_head = _words(self.tokenizer.decode(visible[: triple["head_start"]].tolist()))
+            after_head = _words(self.tokenizer.decode(visible[triple["head_end"] :].tolist()))
+            copied = _copied_guesses(before_head, after_head, self.counts["tails"][triple["relation"]])
+            frequent_ranks.append(_rank(truth, self._frequent_tails[triple["relation"]]))
+            copy_ranks.append(_rank(truth, copied))
+        return {
+            "frequent_ranks": np.array(frequent_ranks, dtype=np.int64),
+            "copy_ranks": np.array(copy_ranks, dtype=np.int64),
+        }
 
-    @staticmethod
-    def _copied(before: list[str], after: list[str], counts: dict[str, int]) -> list[str]:
-        words, candidates = [*before, "", *after], []
-        for start in range(len(words)):
-            for length in range(1, _LONGEST_PHRASE + 1):
-                phrase = " ".join(words[start : start + length])
-                if phrase in counts or (phrase and length == 1):
-                    candidates.append((-counts.get(phrase, 0), abs(start - len(before) - 0.25), phrase))
-        return list(dict.fromkeys(phrase for *_, phrase in sorted(candidates)))[:RANKED]
+
+def _rank(truth: str, guesses: list[str]) -> int:
+    return guesses.index(truth) + 1 if truth in guesses else 0
+
+
+def _copied_guesses(before_head: list[str], after_head: list[str], tail_counts: dict[str, int]) -> list[str]:
+    # The empty word stands for the head, so that no phrase reaches across it.
+    words = [*before_head, "", *after_head]
+    candidates = []
+    for start in range(len(words)):
+        # The quarter breaks a tie in favour of the word after the head.
+        distance = abs(start - len(before_head) - 0.25)
+        for length in range(1, _MAX_PHRASE_WORDS + 1):
+            phrase = " ".join(words[start : start + length])
+            if phrase in tail_counts or (phrase and length == 1):
+                candidates.append((-tail_counts.get(phrase, 0), distance, phrase))
+    return list(dict.fromkeys(phrase for _, _, phrase in sorted(candidates)))[:RANKED]

@@ -1,4 +1,7 @@
-"""What is hidden of a graph, and the batch of live slots that several such graphs make."""
+"""Masks tokens and triples, and collates graphs into a batch.
+
+A batch holds only the slots that are in use, one row each. docs/graph-data.md lists its keys and their shapes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,105 +13,158 @@ from ...core.tokenizer import IGNORE, Tokenizer
 from .store import Graph, marker_ids
 
 Arrays = dict[str, np.ndarray]
-_SPAN_CHANCES = 0.8 ** np.arange(SPAN) / (0.8 ** np.arange(SPAN)).sum()
-#: Keys whose values are rows of ``tokens``, or -1.
-_ROWS = ("heads", "mlm_rows", "borders", "relation_rows", "tail_rows")
+#: As in SpanBERT, a span's length follows a truncated geometric distribution.
+_SPAN_LENGTH_PROBABILITIES = 0.8 ** np.arange(SPAN) / (0.8 ** np.arange(SPAN)).sum()
+#: The keys whose values are row numbers, or -1 for padding.
+_ROW_NUMBER_KEYS = ("heads", "mlm_rows", "borders", "relation_rows", "tail_rows")
 
 
 @dataclass
 class Hidden:
-    """``spans`` (n, 2) of roots, which show ``roots`` instead; and for each triple, whether a part of it is hidden."""
+    """The masking of one graph."""
 
+    #: The text's tokens as the model sees them, (roots,).
     roots: np.ndarray
+    #: The start and the end of each masked span of roots, (spans, 2).
     spans: np.ndarray
+    #: Whether each triple's relation is masked, (triples,).
     relations: np.ndarray
+    #: Whether each triple's tail is masked, (triples,).
     tails: np.ndarray
 
 
 class Masker:
-    """Hides these shares of the ordinary roots, of the relations and of the tails. No triple loses both."""
+    """Masks the given shares of a graph's text ``tokens``, ``relations`` and ``tails``. No triple loses both."""
 
     def __init__(self, tokenizer: Tokenizer, tokens: float = 0.0, relations: float = 0.0, tails: float = 0.0) -> None:
-        self.token_rate, self.relation_rate, self.tail_rate = tokens, relations, tails
-        self.mask = marker_ids(tokenizer)[2]
+        self.token_rate = tokens
+        self.relation_rate = relations
+        self.tail_rate = tails
+        self.mask = marker_ids(tokenizer).mask
         self._is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), tokenizer.special)
-        # A word has one id after a blank and another after a bracket.
-        bare = {index: token.lstrip("Ġ▁") or token for token, index in tokenizer.vocabulary.items()}
-        self._words = np.arange(tokenizer.vocab_size)
-        self._words[list(bare)] = [tokenizer.vocabulary.get(token, index) for index, token in bare.items()]
-        self._ordinary = np.flatnonzero(self._is_ordinary)
+        self._ordinary_ids = np.flatnonzero(self._is_ordinary)
+        self._word_ids = _ids_without_leading_space(tokenizer)
 
     def choose(self, graph: Graph, random: np.random.Generator) -> Hidden:
-        lots = random.random(len(graph.tails))
-        free, shown, spans = self._is_ordinary[graph.roots], graph.roots.copy(), []
-        left = int(self.token_rate * free.sum() + random.random())
-        lengths = 1 + random.choice(SPAN, len(free), p=_SPAN_CHANCES)
-        for start, length in zip(random.permutation(len(free)).tolist(), lengths.tolist(), strict=True):
-            if not left:
+        """Draws what to mask. Stored runs depend on the order of these draws."""
+        # One draw serves both: a low one masks the triple's tail, and a high one its relation.
+        triple_draws = random.random(len(graph.tails))
+        roots, spans = self._mask_spans(graph.roots, random)
+        return Hidden(
+            roots, spans, relations=triple_draws >= 1 - self.relation_rate, tails=triple_draws < self.tail_rate
+        )
+
+    def _mask_spans(self, roots: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the corrupted roots (roots,), and the spans (spans, 2) that the model must predict."""
+        corrupted = roots.copy()
+        can_mask = self._is_ordinary[roots]
+        budget = int(self.token_rate * can_mask.sum() + random.random())
+        lengths = 1 + random.choice(SPAN, len(roots), p=_SPAN_LENGTH_PROBABILITIES)
+        starts = random.permutation(len(roots))
+        spans = []
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+            if not budget:
                 break
-            end = start + min(length, left)
-            if end <= len(free) and free[start:end].all():
-                # Its neighbours stay visible: the boundary loss reads them.
-                free[max(start - 1, 0) : end + 1], left, lot = False, left - (end - start), random.random()
-                if lot < 0.9:
-                    shown[start:end] = self.mask if lot < 0.8 else random.choice(self._ordinary, end - start)
-                spans.append((start, end))
-        hidden_spans = np.array(spans, dtype=np.int64).reshape(-1, 2)
-        return Hidden(shown, hidden_spans, lots >= 1 - self.relation_rate, lots < self.tail_rate)
+            end = start + min(length, budget)
+            if end > len(roots) or not can_mask[start:end].all():
+                continue
+            spans.append((start, end))
+            budget -= end - start
+            # The span's neighbours stay visible, because the span boundary loss reads them.
+            can_mask[max(start - 1, 0) : end + 1] = False
+            # As in BERT, 80% of the spans get the mask token, 10% get random tokens, and 10% stay as they are.
+            draw = random.random()
+            if draw < 0.8:
+                corrupted[start:end] = self.mask
+            elif draw < 0.9:
+                corrupted[start:end] = random.choice(self._ordinary_ids, end - start)
+        return corrupted, np.array(spans, dtype=np.int64).reshape(-1, 2)
 
     def lay_out(self, graph: Graph, hidden: Hidden, relations: int) -> Arrays:
-        """One graph's live slots, roots first. A hidden tail is one masked leaf, whatever its length."""
-        tails, count = graph.tails, len(graph.roots)
-        roots, lengths = tails["root"].astype(np.int64), np.where(hidden.tails, 1, tails["length"]).astype(np.int64)
-        firsts = np.cumsum(lengths) - lengths
-        owners = np.repeat(np.arange(len(tails)), lengths)
-        leaves = np.arange(len(owners))
-        places = leaves - firsts[np.searchsorted(roots, roots)][owners]
+        """Returns the inputs and targets of one masked graph, with a row for each root and then for each leaf.
 
-        starts, ends = hidden.spans.T
-        spans = np.repeat(np.arange(len(starts)), ends - starts)
-        span_places = np.arange(len(spans)) - np.searchsorted(spans, spans)
-        masked = starts[spans] + span_places
-        tokens = tails["tokens"][owners, leaves - firsts[owners]].astype(np.int64)
+        A masked tail is a single leaf, whatever its length. A masked relation has the id ``relations``, their count.
+        """
+        triples = graph.tails
+        root_count = len(graph.roots)
+
+        # For each triple:
+        triple_roots = triples["root"].astype(np.int64)
+        leaf_counts = np.where(hidden.tails, 1, triples["length"]).astype(np.int64)
+        first_leaves = np.cumsum(leaf_counts) - leaf_counts
+        first_leaves_of_root = first_leaves[np.searchsorted(triple_roots, triple_roots)]
+        shown_relations = np.where(hidden.relations, relations, triples["relation"]).astype(np.int64)
+        is_tail_token = np.arange(LEAVES) < triples["length"][:, None]
+        padded_tails = np.where(is_tail_token, triples["tokens"].astype(np.int64), IGNORE)
+
+        # For each masked root:
+        span_starts, span_ends = hidden.spans.T
+        span_of_masked = np.repeat(np.arange(len(span_starts)), span_ends - span_starts)
+        position_in_span = np.arange(len(span_of_masked)) - np.searchsorted(span_of_masked, span_of_masked)
+        masked_rows = span_starts[span_of_masked] + position_in_span
+        span_borders = np.stack([span_starts - 1, span_ends], axis=1).clip(0, root_count - 1)[span_of_masked]
+
+        # For each leaf:
+        triple_of_leaf = np.repeat(np.arange(len(triples)), leaf_counts)
+        leaves = np.arange(len(triple_of_leaf))
+        leaf_slots = ROOTS + LEAVES * triple_roots[triple_of_leaf] + leaves - first_leaves_of_root[triple_of_leaf]
+        leaf_tokens = triples["tokens"][triple_of_leaf, leaves - first_leaves[triple_of_leaf]].astype(np.int64)
         # A leaf that repeats a masked root would give it away.
-        tokens[hidden.tails[owners] | np.isin(self._words[tokens], self._words[graph.roots[masked]])] = self.mask
-        heads = tails["head_start"][owners, None] + np.arange((tails["head_end"] - tails["head_start"]).max(initial=1))
-        whole_tails = np.where(np.arange(LEAVES) < tails["length"][:, None], tails["tokens"].astype(np.int64), IGNORE)
+        repeats_masked_root = np.isin(self._word_ids[leaf_tokens], self._word_ids[graph.roots[masked_rows]])
+        leaf_tokens[hidden.tails[triple_of_leaf] | repeats_masked_root] = self.mask
+        longest_head = (triples["head_end"] - triples["head_start"]).max(initial=1)
+        head_rows = triples["head_start"][triple_of_leaf, None] + np.arange(longest_head)
+
         return {
-            "tokens": np.concatenate([hidden.roots, tokens]),
-            "slots": np.concatenate([np.arange(count), ROOTS + LEAVES * roots[owners] + places]),
-            "tails": np.concatenate([np.full(count, -1), owners]),
-            "relations": np.where(hidden.relations, relations, tails["relation"]).astype(np.int64)[owners],
-            "heads": np.where(heads < tails["head_end"][owners, None], heads, -1),
-            "mlm_rows": masked,
-            "mlm_targets": graph.roots[masked],
-            "borders": np.stack([starts - 1, ends], axis=1).clip(0, count - 1)[spans],
-            "span_places": span_places,
-            "relation_rows": count + firsts[hidden.relations],
-            "relation_targets": tails["relation"][hidden.relations].astype(np.int64),
-            "tail_rows": count + firsts[hidden.tails],
-            "tail_targets": whole_tails[hidden.tails],
+            "tokens": np.concatenate([hidden.roots, leaf_tokens]),
+            "slots": np.concatenate([np.arange(root_count), leaf_slots]),
+            "tails": np.concatenate([np.full(root_count, -1), triple_of_leaf]),
+            "relations": shown_relations[triple_of_leaf],
+            "heads": np.where(head_rows < triples["head_end"][triple_of_leaf, None], head_rows, -1),
+            "mlm_rows": masked_rows,
+            "mlm_targets": graph.roots[masked_rows],
+            "borders": span_borders,
+            "span_places": position_in_span,
+            "relation_rows": root_count + first_leaves[hidden.relations],
+            "relation_targets": triples["relation"][hidden.relations].astype(np.int64),
+            "tail_rows": root_count + first_leaves[hidden.tails],
+            "tail_targets": padded_tails[hidden.tails],
         }
 
 
+def _ids_without_leading_space(tokenizer: Tokenizer) -> np.ndarray:
+    """Maps each id to that of the same token with no space before it, (vocab_size,): "Ġking" to "king"."""
+    word_ids = np.arange(tokenizer.vocab_size)
+    for token, index in tokenizer.vocabulary.items():
+        word_ids[index] = tokenizer.vocabulary.get(token.lstrip("Ġ▁") or token, index)
+    return word_ids
+
+
 def shuffled(graph: Graph, random: np.random.Generator) -> Graph:
-    """The tails by root, and on one root in a random order, which therefore tells nothing about them."""
-    return Graph(graph.roots, graph.tails[np.lexsort((random.random(len(graph.tails)), graph.tails["root"]))])
+    """Sorts the triples by root, and shuffles those of one root, so that their order gives nothing away."""
+    order = np.lexsort((random.random(len(graph.tails)), graph.tails["root"]))
+    return Graph(graph.roots, graph.tails[order])
 
 
 def join(graphs: Sequence[Arrays]) -> Arrays:
-    """Laid-out graphs as one batch, whose rows are the roots of all and then the leaves of all."""
+    """Collates the results of :meth:`Masker.lay_out` into a batch, whose rows are all roots and then all leaves."""
     sizes = np.array([len(graph["tokens"]) for graph in graphs])
-    cells = np.flatnonzero(np.arange(sizes.max()) < sizes[:, None])
-    order = np.argsort(np.concatenate([graph["slots"] for graph in graphs]) >= ROOTS, kind="stable")
+    is_leaf = np.concatenate([graph["slots"] for graph in graphs]) >= ROOTS
+    roots_first = np.argsort(is_leaf, kind="stable")
+    # ``grid`` (graphs, longest) gives the batch's row for each row of each graph, and ``cells`` (rows,) inverts it.
+    cells = np.flatnonzero(np.arange(sizes.max()) < sizes[:, None])[roots_first]
     grid = np.full((len(graphs), sizes.max()), -1)
-    grid.flat[cells[order]] = np.arange(len(order))
-    widest, batch = max(graph["heads"].shape[1] for graph in graphs), {"grid": grid, "cells": cells[order]}
+    grid.flat[cells] = np.arange(len(cells))
+
+    batch = {"grid": grid, "cells": cells}
+    longest_head = max(graph["heads"].shape[1] for graph in graphs)
     for name in graphs[0]:
         parts = [graph[name] for graph in graphs]
         if name == "heads":
-            parts = [np.pad(part, ((0, 0), (0, widest - part.shape[1])), constant_values=-1) for part in parts]
-        if name in _ROWS:
-            parts = [np.where(part < 0, -1, rows[part]) for part, rows in zip(parts, grid, strict=True)]
+            parts = [np.pad(part, ((0, 0), (0, longest_head - part.shape[1])), constant_values=-1) for part in parts]
+        if name in _ROW_NUMBER_KEYS:
+            parts = [np.where(part < 0, -1, batch_rows[part]) for part, batch_rows in zip(parts, grid, strict=True)]
         batch[name] = np.concatenate(parts)
-    return batch | {name: batch[name][order] for name in ("tokens", "slots", "tails")}
+    for name in ("tokens", "slots", "tails"):
+        batch[name] = batch[name][roots_first]
+    return batch

@@ -1,10 +1,10 @@
-"""Chain graphs on disk: only the live slots, in three memory-mapped files."""
+"""Reads prepared chain graphs from three memory-mapped files, which hold no padding. See docs/formats.md."""
 
 import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,20 +16,34 @@ from ...core.tokenizer import Tokenizer
 
 KIND = "litrig-graphs"
 SPLITS = ("train", "val", "test")
-#: ``roots`` and ``tails`` are where the graph's records end.
+#: A record of graphs.bin. ``roots`` and ``tails`` say where the graph's records end in the other two files.
 GRAPH = np.dtype([("roots", "<u8"), ("tails", "<u8"), ("source", "<u4"), ("line", "<u4"), ("split", "u1")])
 
 
-def tail_type(token: str) -> np.dtype:
-    """A triple: its tail's ``tokens`` hang on ``root``, one of the roots from ``head_start`` to before ``head_end``."""
-    places = [(name, "u1") for name in ("root", "head_start", "head_end", "length")]
-    return np.dtype([*places, ("relation", "<u2"), ("tokens", token, LEAVES)])
+def tail_type(token_dtype: str) -> np.dtype:
+    """Returns the type of a record of tails.bin, which is one triple.
+
+    The head is the roots from ``head_start`` to before ``head_end``. The tail is the first ``length`` of the
+    ``tokens``, and they are leaves of ``root``, which is one of the head's roots.
+    """
+    positions = [(name, "u1") for name in ("root", "head_start", "head_end", "length")]
+    return np.dtype([*positions, ("relation", "<u2"), ("tokens", token_dtype, LEAVES)])
 
 
 @dataclass
 class Graph:
+    #: The text's token ids, (roots,).
     roots: np.ndarray
+    #: Records of :func:`tail_type`, (triples,).
     tails: np.ndarray
+
+
+class MarkerIds(NamedTuple):
+    """The ids of the special tokens that open a text, close it, and mask a token."""
+
+    opening: int
+    closing: int
+    mask: int
 
 
 def holds_graphs(folder: Path) -> bool:
@@ -37,22 +51,22 @@ def holds_graphs(folder: Path) -> bool:
     return isinstance(meta, dict) and meta.get("kind") == KIND
 
 
-def marker_ids(tokenizer: Tokenizer) -> list[int]:
-    """The ids that open a text, close it, and mask a token."""
+def marker_ids(tokenizer: Tokenizer) -> MarkerIds:
     names = ("<s>", "</s>", "<mask>")
     require(
         all(name in tokenizer.vocabulary for name in names),
         "GraphMERT needs a tokenizer with <s>, </s> and <mask>, as RoBERTa's has. Give another, or bpe.",
     )
-    return [tokenizer.vocabulary[name] for name in names]
+    return MarkerIds(*(tokenizer.vocabulary[name] for name in names))
 
 
 class GraphStore:
-    """A folder that ``prepare graphs`` made."""
+    """Opens a folder that ``prepare graphs`` made. ``store[index]`` is one graph."""
 
     def __init__(self, folder: Path) -> None:
         require(holds_graphs(folder), f"{folder} holds no graphs. First run: litrig prepare graphs {folder} --out DIR")
-        self.folder, self.meta = folder, read_json(folder / "meta.json")
+        self.folder = folder
+        self.meta = read_json(folder / "meta.json")
         check_format(self.meta["format"], folder)
         self._types = {"graphs": GRAPH, "roots": np.dtype(self.meta["dtype"]), "tails": tail_type(self.meta["dtype"])}
         for name, count in self.meta["records"].items():
@@ -66,16 +80,24 @@ class GraphStore:
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.asarray(np.memmap(self.folder / f"{name}.bin", t, "r")) for name, t in self._types.items()}
+        """Maps the records of ``graphs``, ``roots`` and ``tails`` into memory."""
+        return {
+            name: np.asarray(np.memmap(self.folder / f"{name}.bin", dtype, "r")) for name, dtype in self._types.items()
+        }
 
     def read(self, name: str) -> Any:
+        """Returns the content of one of the folder's JSON files."""
         require((self.folder / name).exists(), f"{self.folder / name} is missing. Copy or prepare the folder again.")
         return json.loads((self.folder / name).read_bytes())
 
     def numbers(self, split: str) -> np.ndarray:
+        """Returns the indices of a split's graphs."""
         return np.flatnonzero(self.arrays["graphs"]["split"] == SPLITS.index(split))
 
-    def __getitem__(self, number: int) -> Graph:
-        ends = self.arrays["graphs"]
-        parts = [self.arrays[n][ends[n][number - 1] if number else 0 : ends[n][number]] for n in ("roots", "tails")]
-        return Graph(parts[0].astype(np.int64), parts[1])
+    def __getitem__(self, index: int) -> Graph:
+        return Graph(self._records_of(index, "roots").astype(np.int64), self._records_of(index, "tails"))
+
+    def _records_of(self, index: int, name: str) -> np.ndarray:
+        ends = self.arrays["graphs"][name]
+        start = ends[index - 1] if index else 0
+        return self.arrays[name][start : ends[index]]

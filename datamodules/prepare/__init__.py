@@ -1,4 +1,4 @@
-"""People's files to what the DataModules read."""
+"""Turns raw files into the folders that the DataModules read."""
 
 from .graphs import prepare_graphs
 from .market import prepare_market

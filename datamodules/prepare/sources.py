@@ -1,4 +1,4 @@
-"""Files, folders and globs, here or at any fsspec URL, to a list of files."""
+"""Lists and reads the input files, which may be given as files, folders or globs, local or at any fsspec URL."""
 
 import codecs
 import contextlib
@@ -21,12 +21,12 @@ def is_url(source: str) -> bool:
 
 
 def suffix_of(name: str) -> str:
-    """The lower-case suffix that tells the format, under any .gz."""
+    """Returns the suffix that tells a file's format: ".csv" for both a.CSV and a.csv.gz."""
     return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
 
 def text_encoding(name: str) -> str:
-    """The codec to open files with. For UTF-8 it is the one that also drops a byte order mark."""
+    """Checks an encoding's name and returns its codec. UTF-8's is the one that drops a byte order mark."""
     try:
         "".encode(name)
     except LookupError as error:
@@ -35,7 +35,7 @@ def text_encoding(name: str) -> str:
 
 
 def read_bytes(name: str, limit: int) -> bytes:
-    """A whole file. The error's text is the cause alone, as :class:`Skipped` wants it."""
+    """Reads and decompresses a whole file. An error gives only the cause ("it is ..."), for :class:`Skipped`."""
     system, path = url_to_fs(name)
     try:
         with system.open(path, "rb", compression="infer") as file:
@@ -47,26 +47,33 @@ def read_bytes(name: str, limit: int) -> bytes:
 
 
 class Skipped(dict[str, str]):
-    """The files that could not be used, each with its cause."""
+    """Collects the files that could not be used, as a dict from each name to the cause."""
 
-    _SHOWN = 20
+    _MAX_SHOWN = 20
 
     @contextlib.contextmanager
     def on_error(self, name: str) -> Iterator[None]:
+        """Records a UserError under the file's name, instead of raising it."""
         try:
             yield
         except UserError as error:
             self[name] = str(error)
 
-    def report(self, files: int) -> None:
-        listed = "".join(f"\n  {name}: {cause}" for name, cause in list(self.items())[: self._SHOWN])
-        more = f"\n  and {len(self) - self._SHOWN} more" if len(self) > self._SHOWN else ""
-        require(len(self) < files, f"No file can be used:{listed}{more}")
+    def report(self, file_count: int) -> None:
+        """Warns about the skipped files, or raises if all ``file_count`` were skipped."""
+        listed = "".join(f"\n  {name}: {cause}" for name, cause in list(self.items())[: self._MAX_SHOWN])
+        unlisted = len(self) - self._MAX_SHOWN
+        if unlisted > 0:
+            listed += f"\n  and {unlisted} more"
+        require(len(self) < file_count, f"No file can be used:{listed}")
         if self:
-            warn(f"Skipped {len(self)} of {files} files:{listed}{more and more + ', which meta.json lists'}")
+            warn(
+                f"Skipped {len(self)} of {file_count} files:{listed}{', which meta.json lists' if unlisted > 0 else ''}"
+            )
 
 
 def new_folder(out: StrPath) -> Path:
+    """Returns ``out`` as an absolute path, after checking that it is absent or an empty folder."""
     folder = Path(out).expanduser().absolute()
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
@@ -76,20 +83,28 @@ def new_folder(out: StrPath) -> Path:
 
 
 def as_names(inputs: StrPath | Sequence[StrPath]) -> list[str]:
-    return [os.fspath(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    """Returns one path or several as a list of strings."""
+    return [os.fspath(path) for path in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
 
 
 def list_files(
     inputs: StrPath | Sequence[StrPath], wanted: Callable[[str], bool], kinds: str, hint: str = ""
 ) -> list[str]:
-    """Every named or matched file, and the ``wanted`` ones under named folders: each once, in natural order."""
+    """Returns each input file once. The files of one folder or glob are in natural order.
+
+    Args:
+        inputs: Files, folders, globs or URLs. A file that is named or matched is taken whatever its suffix.
+        wanted: Says whether to take a file that is found under a folder. Hidden ones are never taken.
+        kinds: The wanted suffixes in words, for the error when there are none.
+        hint: A sentence to add to that error.
+    """
     files: dict[str, None] = {}
     for source in as_names(inputs):
         try:
             found = _expand(source, wanted)
         except UserError:
             raise
-        except Exception as error:  # each remote file system has classes of its own
+        except Exception as error:  # each remote file system raises classes of its own
             raise UserError(f"Cannot list {source}: {first_line(error)}.") from error
         require(found, f"{source} has no {kinds} files.{hint}")
         files.update(dict.fromkeys(sorted(found, key=natural_key)))
@@ -98,18 +113,27 @@ def list_files(
 
 def _expand(source: str, wanted: Callable[[str], bool]) -> list[str]:
     system, path = url_to_fs(source if is_url(source) else str(Path(source).expanduser().absolute()))
-    # A local name may have brackets in it; a remote one costs a request to check.
+    # A local name such as "part [1].txt" may only look like a glob. A remote one would cost a request to check.
     if glob.has_magic(path) and (is_url(source) or not system.exists(path)):
-        matches = system.glob(path, detail=True)
-        require(matches, f"Nothing matches {source}.")
-        roots = {name: entry["type"] == "directory" for name, entry in matches.items()}
+        # Unlike a shell's, fsspec's * also matches the ._NAME file that macOS writes beside each file.
+        is_folder = {
+            name: entry["type"] == "directory"
+            for name, entry in system.glob(path, detail=True).items()
+            if not PurePosixPath(name).name.startswith("._")
+        }
+        require(is_folder, f"Nothing matches {source}.")
     else:
         require(system.exists(path), f"{source} does not exist.")
-        roots = {path: system.isdir(path)}
+        is_folder = {path: system.isdir(path)}
     files = []
-    for root, is_folder in roots.items():
-        if is_folder:
-            files += [name for name in system.find(root) if wanted(name) and "/." not in name[len(root) :]]
+    for root in is_folder:
+        if is_folder[root]:
+            files += [name for name in system.find(root) if wanted(name) and not _is_hidden(name, root)]
         else:
             files.append(root)
     return [system.unstrip_protocol(name) if is_url(source) else name for name in files]
+
+
+def _is_hidden(name: str, root: str) -> bool:
+    """Returns whether the file, or a folder between it and ``root``, begins with a dot."""
+    return "/." in name[len(root) :]

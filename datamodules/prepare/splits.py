@@ -3,9 +3,6 @@
 from collections.abc import Iterable
 
 from ...core.errors import require
-from ...core.files import digest
-
-__all__ = ["assign_splits", "check_fractions", "digest"]
 
 
 def check_fractions(val_fraction: float, test_fraction: float) -> None:
@@ -17,10 +14,15 @@ def check_fractions(val_fraction: float, test_fraction: float) -> None:
 
 
 def assign_splits(digests: Iterable[str], val_fraction: float, test_fraction: float) -> dict[str, str] | None:
-    """Each digest's split, or None if there are too few for one in each. Copies share a digest, and so a split."""
+    """Returns the split of each content digest, or None if there are too few for one in each split.
+
+    Copies share a digest, so they cannot leak from train into val. Sorting by digest serves as the shuffle.
+    """
     ordered = sorted(set(digests))
-    shares = {"val": val_fraction, "test": test_fraction}
-    held_out = [name for name, share in shares.items() if share for _ in range(max(1, round(share * len(ordered))))]
+    held_out: list[str] = []
+    for split, fraction in {"val": val_fraction, "test": test_fraction}.items():
+        if fraction:
+            held_out += [split] * max(1, round(fraction * len(ordered)))
     if len(held_out) >= len(ordered):
         return None
     return dict.fromkeys(ordered, "train") | dict(zip(ordered, held_out, strict=False))

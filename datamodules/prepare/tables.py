@@ -1,4 +1,4 @@
-"""Opens a CSV, TSV or Parquet file, gzipped or in a zip, as header rows and chunks of data rows."""
+"""Opens a table of bars as header rows and chunks of data rows: CSV, TSV or Parquet, gzipped, zipped or not."""
 
 import contextlib
 import csv
@@ -19,20 +19,23 @@ import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
 
 from ...core.errors import UserError, first_line, require
+from .delimited import find_delimiter, read_rows
 from .sources import suffix_of, text_encoding
 
 KINDS = ".csv, .tsv, .txt, .parquet or .zip"
 ROWS_AT_ONCE = 250_000
+#: The data must begin within this many lines.
 _SAMPLE_LINES = 60
+#: Matches a number with any thousands marks, and with a sign such as $ before or after it.
 _NUMBER = re.compile(r"[^\w\s]?\s*-?[\d.,' \u00a0\u202f]*\d(e[+-]?\d+)?\s*[^\w\s]?", re.IGNORECASE)
 
 
 @dataclass
 class Table:
-    """``headers`` are the rows above the data, titles included. A chunk's columns are numbered from 0."""
-
     name: str
+    #: All rows above the data, titles included.
     headers: list[list[str]]
+    #: The data, ROWS_AT_ONCE rows at a time, with its columns numbered from 0.
     chunks: Iterator[pd.DataFrame]
 
 
@@ -46,6 +49,7 @@ def is_number(cell: str) -> bool:
 
 @contextlib.contextmanager
 def errors_named(name: str, encoding: str) -> Iterator[None]:
+    """Turns the errors of decoding, decompressing and parsing into a UserError that names the file."""
     try:
         yield
     except UnicodeError as error:
@@ -55,65 +59,72 @@ def errors_named(name: str, encoding: str) -> Iterator[None]:
 
 
 def open_tables(name: str, encoding: str) -> Iterator[Table]:
-    """The file's table, or each one in a zip. Use each before asking for the next."""
+    """Yields the file's table, or each table in a zip. A table must be read before the next is asked for."""
     system, path = url_to_fs(name)
     with system.open(path, "rb") as file:
         if suffix_of(name) != ".zip":
-            yield _table(name, file, encoding)
+            yield _open_table(name, file, encoding)
             return
         with zipfile.ZipFile(file) as archive:
-            members = [m for m in sorted(archive.namelist()) if is_table_file(m) and PurePosixPath(m).name[0] != "."]
+            visible = [member for member in archive.namelist() if not PurePosixPath(member).name.startswith(".")]
+            members = sorted(filter(is_table_file, visible))
             require(members, f"{name} has no {KINDS} files.")
             for member in members:
-                with archive.open(member) as packed:
-                    yield _table(f"{name}/{member}", packed, encoding)
+                with archive.open(member) as member_file:
+                    yield _open_table(f"{name}/{member}", member_file, encoding)
 
 
-def _table(name: str, file: IO[bytes], encoding: str) -> Table:
+def _open_table(name: str, file: IO[bytes], encoding: str) -> Table:
     if name.lower().endswith(".gz"):
         file = gzip.open(file)  # type: ignore[assignment]  # noqa: SIM115 (the caller closes what it wraps)
     if suffix_of(name) == ".parquet":
-        parquet = pq.ParquetFile(file)
-        frames = (batch.to_pandas(ignore_metadata=True) for batch in parquet.iter_batches(ROWS_AT_ONCE))
-        return Table(name, [parquet.schema_arrow.names], (f.set_axis(range(f.shape[1]), axis=1) for f in frames))
-    text = io.TextIOWrapper(file, text_encoding(encoding))
-    lines = (line for line in text if line.strip(' \t\n,;|"'))
+        return _parquet_table(name, file)
+    return _text_table(name, io.TextIOWrapper(file, text_encoding(encoding)))
+
+
+def _parquet_table(name: str, file: IO[bytes]) -> Table:
+    parquet = pq.ParquetFile(file)
+    frames = (batch.to_pandas(ignore_metadata=True) for batch in parquet.iter_batches(ROWS_AT_ONCE))
+    numbered = (frame.set_axis(range(frame.shape[1]), axis=1) for frame in frames)
+    return Table(name, [parquet.schema_arrow.names], numbered)
+
+
+def _text_table(name: str, file: IO[str]) -> Table:
+    lines = (_without_unclosed_quotes(line) for line in file if line.strip(' \t\n,;|"'))
     sample = list(islice(lines, _SAMPLE_LINES))
     require(sample, f"{name} is empty.")
     if "\0" in sample[0]:
-        raise UnicodeError
-    # A quote that is never closed would swallow the rest of the file into one cell.
-    closed = (line.replace('"', "") if line.count('"') % 2 else line for line in chain(sample, lines))
-    rows = csv.reader(closed, delimiter=_separator(name, sample), skipinitialspace=True)
-    headers: list[list[str]] = []
-    for row in rows:
-        if sum(map(is_number, row)) >= 4:
-            return Table(name, headers, _chunks(chain([row], rows), len(row), headers))
-        headers.append([cell.strip() for cell in row])
-        if len(headers) == _SAMPLE_LINES:
-            break
-    raise UserError(f"{name} has no row with four prices near its top. Give a table of open, high, low and close.")
+        raise UnicodeError("it has NUL characters, as UTF-16 has")
+    delimiter = find_delimiter(sample, lambda rows: sum(map(_has_four_prices, rows)), _SAMPLE_LINES)
+    if delimiter:
+        rows = (cells for _, cells in read_rows(chain(sample, lines), delimiter))
+        headers: list[list[str]] = []
+        for row in rows:
+            if _has_four_prices(row):
+                width = max(len(row), len(headers[-1]) if headers else 0)
+                return Table(name, headers, _chunks(chain([row], rows), width))
+            headers.append([cell.strip() for cell in row])
+    raise UserError(
+        f"{name} is no table of bars: no row near its top has four prices between commas, semicolons, tabs or bars. "
+        "Give a table of open, high, low and close."
+    )
 
 
-def _separator(name: str, sample: list[str]) -> str:
-    sniffer = csv.Sniffer()
-    # Where two fit, the comma is the one that also stands inside numbers and dates.
-    sniffer.preferred = ["\t", ";", "|", ","]
-    # Titles and totals do not follow the table's pattern, and quoted text may hold anything.
-    bare = [re.sub(r'"[^"]*"', "0", line) for line in sample if len(re.findall(r"\d+", line)) >= 5]
-    for lines in (bare, bare[len(bare) // 2 :][:1]):
-        with contextlib.suppress(csv.Error):
-            return sniffer.sniff("".join(lines), "\t;|,").delimiter
-    raise UserError(f"{name} is no table of bars: its rows have no numbers between commas, semicolons, tabs or bars.")
+def _without_unclosed_quotes(line: str) -> str:
+    """Drops the quotes of a line that has an odd number. An open one would swallow the rest of the file."""
+    return line.replace('"', "") if line.count('"') % 2 else line
 
 
-def _chunks(rows: Iterator[list[str]], first_width: int, headers: list[list[str]]) -> Iterator[pd.DataFrame]:
-    width = max([first_width, *map(len, headers[-1:])])
+def _has_four_prices(row: list[str]) -> bool:
+    return sum(map(is_number, row)) >= 4
+
+
+def _chunks(rows: Iterator[list[str]], width: int) -> Iterator[pd.DataFrame]:
     while chunk := list(islice(rows, ROWS_AT_ONCE)):
-        # A row with cells to spare has had its columns shifted. Emptied, it is counted as a bad row.
-        fitted = [row if len(row) == width else _fitted(row, width) for row in chunk]
-        yield pd.DataFrame(fitted, dtype="string")
+        yield pd.DataFrame([row if len(row) == width else _resized(row, width) for row in chunk], dtype="string")
 
 
-def _fitted(row: list[str], width: int) -> list[str]:
-    return [""] * width if any(cell.strip() for cell in row[width:]) else (row + [""] * width)[:width]
+def _resized(row: list[str], width: int) -> list[str]:
+    """Pads a short row. A row with cells to spare has shifted columns, so it is emptied, and counts as a bad row."""
+    has_extra_cells = any(cell.strip() for cell in row[width:])
+    return [""] * width if has_extra_cells else (row + [""] * width)[:width]

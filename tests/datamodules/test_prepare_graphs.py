@@ -80,7 +80,8 @@ def test_broken_files_are_listed_and_files_and_their_copies_stay_in_one_split(li
     Path("code/binary.py").write_bytes(b"\xff\xfe\0")
     Path("code/latin.py").write_bytes("# coding: latin-1\ndef café(x): pass".encode("latin-1"))
     printed = litrig("prepare", "graphs", "code", "--out=out", "--test_fraction=0.2")
-    assert "old.PY: it does not parse" in printed and "binary.py" in printed and "triples tied" in printed
+    assert "old.PY: it does not parse (Missing" in printed and "? (line 1))" in printed
+    assert "binary.py" in printed and "triples tied" in printed
     store, splits = GraphStore(Path("out")), {}
     for record in store.arrays["graphs"]:
         splits.setdefault(store.read("sources.json")[record["source"]].removeprefix("copy of "), set()).add(

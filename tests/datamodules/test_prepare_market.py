@@ -40,6 +40,8 @@ def rows_of(frame):
 SPELLINGS = {
     "clean": lines(),
     "windows, title, blank rows": "\ufeffPrices, as exported\n\n" + lines().replace("\n", "\r\n,,,,,\r\n"),
+    "a title with numbers and other delimiters": "Sheet 1;2;3;4 of 2024|01|31\n" + lines(),
+    "bars in one cell": lines("{s},{o},{h},{l},{c},{v},", HEADER + ",note").replace(",1003,", ",1003,0|1|2|3|4"),
     "newest first": "\n".join([HEADER, *reversed(lines(header=None).splitlines())]),
     "reordered": lines("{v},{c},0,{t:%Y-%m-%dT%H:%M:%SZ},{l},{h},{o}", "Vol.,Close,Adj Close,Date,LOW,High (USD),open"),
     "seconds": lines("{s},{o},{h},{l},{c},{v}"),
@@ -124,22 +126,22 @@ def test_bad_rows_and_duplicates_are_dropped_and_reported(litrig):
     [
         (
             lines("{t:%d/%m/%Y %H:%M},{o},{h},{l},{c},{v}").replace("31/01", "02/02"),
-            "--date_order",
+            "Give date_order dmy",
             {"date_order": "dmy"},
         ),
         (
             lines(header="data,abertura,max,min,fechamento,volume"),
-            "no column for timestamp, open, close.*--columns",
+            "no column for timestamp, open, close.*with columns",
             {"columns": "timestamp=DATA,open=abertura,close=5"},
         ),
         (
             lines("{s},{o:.0f}000000000,{h:.0f}000000000,{l:.0f}000000000,{c:.0f}000000000,1"),
-            "--price_scale",
+            "Give price_scale",
             {"price_scale": 1e-9},
         ),
-        (lines("{s};{o:,.0f};{h:,.0f};{l:,.0f};{c:,.0f}", "t;o;h;l;c"), "--decimal", {"decimal": "."}),
+        (lines("{s};{o:,.0f};{h:,.0f};{l:,.0f};{c:,.0f}", "t;o;h;l;c"), "Give decimal", {"decimal": "."}),
         (lines("{s},{c},{h},{l},{o},{v}", None), "close seems to come before its open", {"columns": "open=5,close=2"}),
-        (lines().encode("utf-16"), "--encoding", {"encoding": "utf-16"}),
+        (lines().encode("utf-16"), "Give its encoding", {"encoding": "utf-16"}),
         (
             lines("{t:%Y-%m-%d},{t:%H:%M},{o},{h},{l},{c}", "date,hora,o,h,l,c"),
             "lack their clock",
@@ -168,7 +170,7 @@ def test_what_is_ambiguous_is_refused_with_the_option_that_settles_it(content, m
         (lines("24/01/{t:%H},{o},{h},{l},{c},{v}"), "year of two digits"),
         (lines("{t:%b %d %H:%M},{o},{h},{l},{c},{v}"), "are no bars"),
         (lines("{s},{o},{h},{l},{c},{v} Mio"), "volumes such as 1000 Mio"),
-        (lines("{s};999;1.002;998;1.001", "t;o;h;l;c"), "--decimal"),
+        (lines("{s};999;1.002;998;1.001", "t;o;h;l;c"), "Give decimal"),
     ],
     ids=lambda value: value[:24],
 )

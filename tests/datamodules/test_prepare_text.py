@@ -44,6 +44,13 @@ def as_folder():
     return "in"
 
 
+def as_glob_on_a_mac():
+    for number, document in enumerate(DOCUMENTS):
+        Path(f"{number}.txt").write_text(document)
+        Path(f"._{number}.txt").write_bytes(b"\0\5\26\7")
+    return "*.txt"
+
+
 def as_untidy_jsonl():
     Path("a.JSONL").write_bytes(b"\xef\xbb\xbf" + json_lines("Text").replace("}\n", "}\r\n\r\n").encode())
     return "a.JSONL"
@@ -62,7 +69,7 @@ def as_remote_glob():
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "bpe"])
-@pytest.mark.parametrize("write", [as_folder, as_untidy_jsonl, as_parquet, as_remote_glob])
+@pytest.mark.parametrize("write", [as_folder, as_glob_on_a_mac, as_untidy_jsonl, as_parquet, as_remote_glob])
 def test_every_format_gives_the_same_text(write, tokenizer):
     assert prepare_text(write(), "out", tokenizer)["documents"] == 12
     assert decoded("out") == JOINED

@@ -1,10 +1,11 @@
-"""Cuts a text into chain graphs, and hangs each fact's tail on the tokens of its head."""
+"""Cuts a text into chain graphs, and attaches each triple's tail to the tokens of its head, as leaves."""
 
 import re
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,115 +13,165 @@ from ....core.chain_graph import LEAVES, ROOTS
 from ....core.tokenizer import Tokenizer
 from ...graphs.store import marker_ids
 
+#: The roots that are left for text, between the opening and the closing token.
 TEXT_ROOTS = ROOTS - 2
-_MOST_CARRIED = 32
+#: The most tokens of earlier heads that are repeated at a chunk's start.
+_MAX_REPEATED_TOKENS = 32
+# A longer tail cannot fit its leaves, so it is not even tokenized.
+_MAX_TAIL_CHARACTERS = 1000
 #: Where to cut, best first: before a definition, at a blank line, at a line's or sentence's end, between words.
-_CUTS = (r"\n(?=[ \t]*(?:async def|def|class) )", r"\n[ \t]*\n", r"\n|[.!?](?=\s)", r"\s")
+_CUT_PATTERNS = (r"\n(?=[ \t]*(?:async def|def|class) )", r"\n[ \t]*\n", r"\n|[.!?](?=\s)", r"\s")
 
 
 @dataclass(frozen=True)
 class Fact:
-    """The head is the characters from ``start`` to ``end``; the text states the fact at ``at``."""
+    """A triple whose head was found in a text."""
 
+    #: The head is ``text[start:end]``.
     start: int
     end: int
     relation: int
     tail: str
-    at: int
-    #: What counts as one triple in the report.
+    #: The character at which the text states the triple. A call may lie far below the name of the calling function.
+    stated_at: int
+    #: Facts with the same key count as one triple in the report.
     key: Hashable
+
+
+class TailRecord(NamedTuple):
+    """One record of :func:`~...graphs.store.tail_type`."""
+
+    root: int
+    head_start: int
+    head_end: int
+    length: int
+    relation: int
+    tokens: list[int]
 
 
 @dataclass
 class Chunk:
-    """A graph in the making."""
+    """A chain graph under construction."""
 
     roots: list[int]
+    #: The line of the source file at which its text begins.
     line: int = 0
-    tails: list[tuple[int, int, int, int, int, list[int]]] = field(default_factory=list)
-    _used: dict[int, int] = field(default_factory=dict)
+    tails: list[TailRecord] = field(default_factory=list)
+    _leaves_used: dict[int, int] = field(default_factory=dict)
 
     def hang(self, head: range, relation: int, tokens: Sequence[int]) -> bool:
-        """On the head's first token that has room for the whole tail, if one has."""
-        root = next((root for root in head if self._used.get(root, 0) + len(tokens) <= LEAVES), None)
+        """Attaches a tail to the first of the head's roots that has enough free leaves. Returns whether one had."""
+        root = next((root for root in head if self._leaves_used.get(root, 0) + len(tokens) <= LEAVES), None)
         if root is None or not tokens:
             return False
-        self._used[root] = self._used.get(root, 0) + len(tokens)
-        self.tails.append((root, head.start, head.stop, len(tokens), relation, [*tokens, *[0] * LEAVES][:LEAVES]))
+        self._leaves_used[root] = self._leaves_used.get(root, 0) + len(tokens)
+        padded = [*tokens] + [0] * (LEAVES - len(tokens))
+        self.tails.append(TailRecord(root, head.start, head.stop, len(tokens), relation, padded))
         return True
 
 
 def covering(offsets: np.ndarray, start: int, end: int) -> range:
-    """The tokens that overlap these characters."""
-    return range(int(np.searchsorted(offsets[1], start, "right")), int(np.searchsorted(offsets[0], end)))
+    """Returns the tokens that overlap ``text[start:end]``, given the tokens' character offsets (2, tokens)."""
+    token_starts, token_ends = offsets
+    return range(int(np.searchsorted(token_ends, start, "right")), int(np.searchsorted(token_starts, end)))
+
+
+class _FactIndex:
+    """Finds the facts that a range of tokens states."""
+
+    def __init__(self, facts: Sequence[Fact], offsets: np.ndarray) -> None:
+        heads = [covering(offsets, fact.start, fact.end) for fact in facts]
+        stating_tokens = np.searchsorted(offsets[1], [fact.stated_at for fact in facts], "right")
+        # A fact never belongs to a chunk that ends before its head does.
+        positions = np.maximum([head.stop - 1 for head in heads], stating_tokens)
+        order = np.argsort(positions, kind="stable")
+        self._positions = positions[order]
+        self._facts = [(facts[index], heads[index]) for index in order]
+
+    def between(self, start: int, end: int) -> list[tuple[Fact, range]]:
+        """Returns the facts stated from token ``start`` to before ``end``, each with the tokens of its head."""
+        return self._facts[np.searchsorted(self._positions, start) : np.searchsorted(self._positions, end)]
 
 
 class Chunker:
-    """Every token of a text lands in one chunk. A head that lies before its fact's chunk, as the name of a long
-    function does, is repeated at that chunk's start."""
+    """Cuts texts into chunks, so that every token lands in exactly one.
+
+    A head that lies before its fact's chunk, as the name of a long function does, is repeated at that chunk's start.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self._opening, self._closing, _ = marker_ids(tokenizer)
+        self._markers = marker_ids(tokenizer)
         self._tail_tokens = lru_cache(1 << 16)(self._encode_tail)
 
     def _encode_tail(self, tail: str) -> list[int]:
-        tokens = self.tokenizer.encode(" " + tail).tolist() if len(tail) < 1000 else []
+        """Returns a tail's tokens, or none if it is too long or spells a special token."""
+        tokens = self.tokenizer.encode(" " + tail).tolist() if len(tail) < _MAX_TAIL_CHARACTERS else []
         return tokens if set(tokens).isdisjoint(self.tokenizer.special) else []
 
-    def chunks(self, text: str, facts: Sequence[Fact], tied: set[Hashable], line: int = 1) -> Iterator[Chunk]:
-        """Adds to ``tied`` the keys of the facts that found room."""
+    def chunks(self, text: str, facts: Sequence[Fact], attached: set[Hashable], line: int = 1) -> Iterator[Chunk]:
+        """Yields the chunks of a text that begins at ``line``. Adds the keys of the facts that fit to ``attached``."""
         ids, offsets = self.tokenizer.encode_with_offsets(text)
-        cuts = [np.searchsorted(offsets[1], [m.end() for m in re.finditer(cut, text)], "right") for cut in _CUTS]
-        line_ends = np.array([match.start() for match in re.finditer("\n", text)])
-        heads = [covering(offsets, fact.start, fact.end) for fact in facts]
-        stated = np.maximum(
-            [head.stop - 1 for head in heads], np.searchsorted(offsets[1], [f.at for f in facts], "right")
-        )
-        order = np.argsort(stated, kind="stable")
-        stated, start = stated[order], 0
-
-        def between(low: int, high: int) -> list[int]:
-            return order[np.searchsorted(stated, low) : np.searchsorted(stated, high)].tolist()
-
+        token_ends = offsets[1]
+        cut_points = [
+            np.searchsorted(token_ends, [match.end() for match in re.finditer(pattern, text)], "right")
+            for pattern in _CUT_PATTERNS
+        ]
+        newlines = np.array([match.start() for match in re.finditer("\n", text)])
+        index = _FactIndex(facts, offsets)
+        start = 0
         while start < len(ids):
-            room = TEXT_ROOTS - sum(map(len, _carried([heads[n] for n in between(start, start + TEXT_ROOTS)], start)))
-            end = len(ids) if start + room >= len(ids) else _cut(cuts, start + room // 3, start + room)
-            own = between(start, end)
-            chunk, placed = Chunk([self._opening], line + int(np.searchsorted(line_ends, offsets[1][start] - 1))), {}
-            for head in _carried([heads[n] for n in own], start):
-                placed[head] = range(len(chunk.roots), len(chunk.roots) + len(head))
-                chunk.roots += ids[head.start : head.stop]
-            shift = len(chunk.roots) - start
-            chunk.roots += [*ids[start:end], self._closing]
-            placed |= {h: range(h.start + shift, h.stop + shift) for h in (heads[n] for n in own) if h.start >= start}
-            self._hang_all(chunk, text, [(facts[n], placed[heads[n]]) for n in own if heads[n] in placed], tied)
+            room = TEXT_ROOTS - sum(map(len, _heads_to_repeat(index.between(start, start + TEXT_ROOTS), start)))
+            end = len(ids) if start + room >= len(ids) else _best_cut(cut_points, start + room // 3, start + room)
+            stated = index.between(start, end)
+            roots, roots_of_head = self._roots(ids, start, end, stated)
+            chunk = Chunk(roots, line + int(np.searchsorted(newlines, token_ends[start] - 1)))
+            located = [(fact, roots_of_head[head]) for fact, head in stated if head in roots_of_head]
+            self._attach(chunk, text, located, attached)
             yield chunk
             start = end
 
-    def _hang_all(self, chunk: Chunk, text: str, facts: list[tuple[Fact, range]], tied: set[Hashable]) -> None:
-        hung = set()
-        # Not in the text's order, or the root that a tail hangs on would tell where to look for it.
+    def _roots(
+        self, ids: list[int], start: int, end: int, facts: list[tuple[Fact, range]]
+    ) -> tuple[list[int], dict[range, range]]:
+        """Returns the roots of the chunk of ``ids[start:end]``, and a map from a head's tokens to its roots."""
+        roots = [self._markers.opening]
+        roots_of_head = {}
+        for head in _heads_to_repeat(facts, start):
+            roots_of_head[head] = range(len(roots), len(roots) + len(head))
+            roots += ids[head.start : head.stop]
+        shift = len(roots) - start
+        for _, head in facts:
+            if head.start >= start:
+                roots_of_head[head] = range(head.start + shift, head.stop + shift)
+        return [*roots, *ids[start:end], self._markers.closing], roots_of_head
+
+    def _attach(self, chunk: Chunk, text: str, facts: list[tuple[Fact, range]], attached: set[Hashable]) -> None:
+        in_chunk = set()
+        # The order is a hash's. In the text's order, a tail's root would hint at where in the text to look for it.
         for fact, head in sorted(facts, key=lambda pair: zlib.crc32(f"{pair[0].start} {pair[0].tail}".encode())):
-            # A second copy of a triple would give the first away when that is hidden.
-            triple = "".join(text[fact.start : fact.end].casefold().split()), fact.relation, fact.tail
-            if triple in hung or chunk.hang(head, fact.relation, self._tail_tokens(fact.tail)):
-                hung.add(triple)
-                tied.add(fact.key)
+            head_text = "".join(text[fact.start : fact.end].casefold().split())
+            triple = (head_text, fact.relation, fact.tail)
+            # A triple is stored once, since a second copy would give the first away when that is masked.
+            if triple in in_chunk or chunk.hang(head, fact.relation, self._tail_tokens(fact.tail)):
+                in_chunk.add(triple)
+                attached.add(fact.key)
 
 
-def _carried(heads: list[range], start: int) -> list[range]:
-    carried: list[range] = []
-    for head in dict.fromkeys(head for head in heads if head.start < start):
-        if sum(map(len, carried)) + len(head) > _MOST_CARRIED:
+def _heads_to_repeat(facts: list[tuple[Fact, range]], start: int) -> list[range]:
+    """Returns the facts' heads that begin before token ``start``, as many as fit, in the text's order."""
+    repeated: list[range] = []
+    for head in dict.fromkeys(head for _, head in facts if head.start < start):
+        if sum(map(len, repeated)) + len(head) > _MAX_REPEATED_TOKENS:
             break
-        carried.append(head)
-    return sorted(carried, key=lambda head: head.start)
+        repeated.append(head)
+    return sorted(repeated, key=lambda head: head.start)
 
 
-def _cut(cuts: list[np.ndarray], earliest: int, latest: int) -> int:
-    for places in cuts:
-        before = places[: np.searchsorted(places, latest, "right")]
-        if len(before) and before[-1] >= earliest:
-            return int(before[-1])
+def _best_cut(cut_points: list[np.ndarray], earliest: int, latest: int) -> int:
+    """Returns the last cut of the best kind that occurs from token ``earliest`` to ``latest``, or else ``latest``."""
+    for points in cut_points:
+        allowed = points[: np.searchsorted(points, latest, "right")]
+        if len(allowed) and allowed[-1] >= earliest:
+            return int(allowed[-1])
     return latest

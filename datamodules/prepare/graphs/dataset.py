@@ -1,6 +1,5 @@
-"""Python source, text with triples, or dense .pt files, to chain graphs."""
+"""Turns Python source, text with triples, or dense .pt files into a folder of chain graphs."""
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,13 +9,13 @@ from typing import Any
 from tqdm import tqdm
 
 from ....core.errors import UserError, require
-from ....core.files import atomic_folder
+from ....core.files import atomic_folder, digest
 from ....core.messages import say, warn
 from ....core.run.folder import StrPath
 from ....core.tokenizer import Tokenizer
 from ...graphs.store import marker_ids
 from ..sources import Skipped, is_url, list_files, new_folder, read_bytes, suffix_of
-from ..splits import assign_splits, check_fractions, digest
+from ..splits import assign_splits, check_fractions
 from ..text import documents
 from .chunks import Chunker
 from .dense import MAX_RELATIONS, DenseGraphs
@@ -30,7 +29,7 @@ MAX_SOURCE_BYTES = 5_000_000
 
 
 def graph_files(inputs: StrPath | Sequence[StrPath], triples: StrPath | None) -> list[str]:
-    """Text files if there are triples; else Python source; else, where there is none, .pt files."""
+    """Lists the inputs: text files if there are triples, else Python source, else .pt files."""
     if triples is not None:
         table = list_files(triples, lambda name: False, "triples")
         require(len(table) == 1, f"--triples {triples} must be one file.")
@@ -57,7 +56,7 @@ def prepare_graphs(
     test_fraction: float = 0.0,
     encoding: str = "utf-8",
 ) -> dict[str, Any]:
-    """Make a new folder that :class:`~litrig.datamodules.ChainGraphs` reads; returns its meta.json.
+    """Makes a new folder that :class:`~litrig.datamodules.ChainGraphs` reads, and returns its meta.json.
 
     Args:
         inputs: Files, folders, globs or URLs: of Python source, of text if there are triples, or of .pt graphs.
@@ -68,23 +67,26 @@ def prepare_graphs(
         relations: The relations that there may be, in order. Any other is an error. By default those found.
         val_fraction: The share of the files that is held out for validation.
         test_fraction: The share of the files that is held out for testing.
-        encoding: Of text and triples. Python source declares its own.
+        encoding: The encoding of text and triples. Python source declares its own.
     """
-    folder, files, fractions = new_folder(out), graph_files(inputs, triples), (val_fraction, test_fraction)
-    check_fractions(*fractions)
-    names = relations.split(",") if isinstance(relations, str) else relations
-    relations = [name.strip().lower() for name in names] if names else None
+    folder = new_folder(out)
+    files = graph_files(inputs, triples)
+    check_fractions(val_fraction, test_fraction)
+    relations = _relation_names(relations)
     is_dense = triples is None and suffix_of(files[0]) == ".pt"
     tokenizer = tokenizer or (DENSE_TOKENIZER if is_dense else "bpe")
     require(not is_dense or tokenizer != "bpe", ".pt files hold ids. Give the --tokenizer that made them.")
     require(vocab_size is None or tokenizer == "bpe", "--vocab_size applies only to --tokenizer bpe. Leave it out.")
     require(vocab_size is None or vocab_size > 260, "--vocab_size must be above 260: the bytes and special tokens.")
-    source = None if is_dense else _Texts(files, triples, relations, encoding)
-    if source and tokenizer == "bpe":
+
+    corpus = None if is_dense else _Corpus(files, triples, relations, encoding)
+    if corpus and tokenizer == "bpe":
         say("Training the BPE tokenizer.")
-        tokenizer = Tokenizer.train_words(source.training_texts(*fractions), vocab_size or DEFAULT_BPE_SIZE)
-    tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer.find(tokenizer)
-    marker_ids(tokenizer)
+        texts = corpus.training_texts(val_fraction, test_fraction)
+        tokenizer = Tokenizer.train_words(texts, vocab_size or DEFAULT_BPE_SIZE)
+    elif not isinstance(tokenizer, Tokenizer):
+        tokenizer = Tokenizer.find(tokenizer)
+    marker_ids(tokenizer)  # refuses a tokenizer that lacks them, before anything is written
 
     with (
         atomic_folder(folder) as partial,
@@ -92,31 +94,38 @@ def prepare_graphs(
         (partial / "tails.bin").open("wb") as tails,
     ):
         writer = GraphWriter(partial, tokenizer, roots, tails)
-        report = source.write(writer) if source else _write_dense(files, relations, writer)
+        report = corpus.write(writer) if corpus else _write_dense(files, relations, writer)
         require(report["triples"]["tied"], f"No triple could be tied to the text: {describe_triples(report)}.")
-        for split_by, digests in (("file", writer.by_file), ("text", writer.by_text)):
-            if splits := assign_splits(digests, *fractions):
+        # Whole files are held out if there are enough of them, and otherwise single graphs.
+        for split_by, digests in {"file": writer.file_digests, "text": writer.text_digests}.items():
+            if splits := assign_splits(digests, val_fraction, test_fraction):
                 return writer.finish([splits[key] for key in digests], {"split_by": split_by, **report})
-        raise UserError(f"There are too few graphs ({len(writer.by_text)}) to hold some out. Give more text.")
+        raise UserError(f"There are too few graphs ({len(writer.text_digests)}) to hold some out. Give more text.")
+
+
+def _relation_names(relations: str | Sequence[str] | None) -> list[str] | None:
+    names = relations.split(",") if isinstance(relations, str) else relations
+    return [name.strip().lower() for name in names] if names else None
 
 
 def describe_triples(meta: dict[str, Any]) -> str:
+    """Says how many triples were attached to the text, and why the others were not."""
     counts = meta["triples"]
     absent = f", {counts['no_head']:,} have a head that is in no text" if counts.get("no_head") else ""
     return f"{counts['tied']:,} triples tied, {counts['did_not_fit']:,} did not fit{absent}"
 
 
-class _Texts:
-    """Python source, or text with a table of triples."""
+class _Corpus:
+    """Reads Python source or, given a table of ``triples``, text. It checks every file when it is constructed."""
 
     def __init__(self, files: list[str], triples: StrPath | None, relations: list[str] | None, encoding: str) -> None:
-        self.encoding, self.skipped, self.digests = encoding, Skipped(), {}
+        self.encoding = encoding
         self.table = None if triples is None else Triples(os.fspath(triples), encoding, relations)
         self.relations = self.table.relations if self.table else relations or list(RELATIONS)
-        unknown = set() if self.table else set(RELATIONS) - set(self.relations)
+        unlisted = set() if self.table else set(RELATIONS) - set(self.relations)
         require(
-            not unknown,
-            f"Python source has the unknown relations {', '.join(sorted(unknown))}. --relations checks, and does not "
+            not unlisted,
+            f"Python source has the unknown relations {', '.join(sorted(unlisted))}. --relations checks, and does not "
             "filter: list them all, or leave it out.",
         )
         require(
@@ -124,61 +133,79 @@ class _Texts:
             f"{triples} has {len(self.relations):,} relations, and the limit is {MAX_RELATIONS:,}. Is it in the order "
             "head, relation, tail?",
         )
+        #: The content digest of each file that is usable and not blank.
+        self.digests: dict[str, str] = {}
+        self.skipped = Skipped()
         for name in files:
-            content, is_empty = hashlib.sha256(), True
-            # A text in the wrong encoding is the user's to mend; a source file that does not parse is just left out.
-            with self.skipped.on_error(name) if self.table is None else contextlib.nullcontext():
-                for piece in self._pieces(name):
-                    if self.table is None:
-                        parse(piece)
-                    content.update(piece.encode())
-                    is_empty &= not piece.strip()
-            if not is_empty:
-                self.digests[name] = content.hexdigest()[:16]
+            if self.table:
+                # A text in the wrong encoding is an error, since the user can mend that with an option.
+                self._check_file(name)
+            else:
+                with self.skipped.on_error(name):
+                    self._check_file(name)
         self.skipped.report(len(files))
         require(self.digests, "The files are empty.")
-        self._root = "" if is_url(files[0]) else os.path.commonpath([Path(name).parent for name in files]) + os.sep
+        parents = [Path(name).parent for name in files]
+        self._common_folder = "" if is_url(files[0]) else os.path.commonpath(parents) + os.sep
+
+    def _check_file(self, name: str) -> None:
+        """Reads a file, which raises if it cannot be used, and records its digest."""
+        hasher = hashlib.sha256()
+        is_blank = True
+        for piece in self._pieces(name):
+            if self.table is None:
+                parse(piece)
+            hasher.update(piece.encode())
+            is_blank &= not piece.strip()
+        if not is_blank:
+            self.digests[name] = hasher.hexdigest()[:16]
 
     def _pieces(self, name: str) -> Iterator[str]:
+        """Yields a text in pieces of bounded size, and a source file whole."""
         if self.table:
             yield from (piece for piece, _ in documents.read_pieces(name, self.encoding, "text"))
         else:
             yield source_text(read_bytes(name, MAX_SOURCE_BYTES))
 
     def training_texts(self, val_fraction: float, test_fraction: float) -> Iterator[str]:
+        """Yields the text of the training files, or of all files if there are too few to hold some out."""
         splits = assign_splits(self.digests.values(), val_fraction, test_fraction) or {}
-        for name, key in self.digests.items():
-            if splits.get(key, "train") == "train":
+        for name, file_digest in self.digests.items():
+            if splits.get(file_digest, "train") == "train":
                 yield from self._pieces(name)
 
     def write(self, writer: GraphWriter) -> dict[str, Any]:
-        chunker, found = Chunker(writer.tokenizer), 0
-        tied: set[Hashable] = set()
-        tied_before = 0
-        for name, key in tqdm(self.digests.items(), "Tying", unit=" files", leave=False, delay=1, disable=None):
+        """Writes the graphs of every file. Returns the keys that they add to meta.json."""
+        chunker = Chunker(writer.tokenizer)
+        fact_count = 0
+        attached: set[Hashable] = set()
+        attached_in_earlier_files = 0
+        for name, file_digest in tqdm(self.digests.items(), "Tying", unit=" files", leave=False, delay=1, disable=None):
             line = 1
             for piece in self._pieces(name):
                 facts = self.table.facts(piece) if self.table else python_facts(piece, self.relations)
-                for chunk in chunker.chunks(piece, facts, tied, line):
-                    writer.add(chunk, name.removeprefix(self._root), key)
-                found, line = found + len(facts), line + piece.count("\n")
-            if self.table is None:  # a key names a place in this file
-                tied_before += len(tied)
-                tied.clear()
-        counts = {"tied": tied_before + len(tied), "no_head": self.table.unmentioned if self.table else 0}
-        counts["did_not_fit"] = (len(self.table.rows) if self.table else found) - sum(counts.values())
+                for chunk in chunker.chunks(piece, facts, attached, line):
+                    writer.add(chunk, name.removeprefix(self._common_folder), file_digest)
+                fact_count += len(facts)
+                line += piece.count("\n")
+            if self.table is None:
+                # The key of a Python fact is a position, which means something else in the next file.
+                attached_in_earlier_files += len(attached)
+                attached.clear()
+        total = len(self.table.rows) if self.table else fact_count
+        tied = attached_in_earlier_files + len(attached)
+        no_head = self.table.unmentioned if self.table else 0
+        counts = {"tied": tied, "no_head": no_head, "did_not_fit": total - tied - no_head}
         return {"relations": self.relations, "triples": counts, "skipped": self.skipped}
 
 
 def _write_dense(files: list[str], relations: list[str] | None, writer: GraphWriter) -> dict[str, Any]:
-    graphs = DenseGraphs(writer.tokenizer, relations)
+    """Writes the graphs of .pt files. Returns the keys that they add to meta.json."""
+    reader = DenseGraphs(writer.tokenizer, relations)
     for name in files:
-        for chunk, source, text in graphs.read(name):
-            own = digest(text.encode(errors="replace"))
-            writer.add(
-                chunk, source or Path(name).name, digest(source.encode(errors="replace")) if source else own, own
-            )
-    return {
-        "relations": graphs.relations,
-        "triples": {"tied": graphs.tied, "did_not_fit": graphs.triples - graphs.tied},
-    }
+        for graph in reader.read(name):
+            text_digest = digest(graph.text.encode(errors="replace"))
+            file_digest = digest(graph.source.encode(errors="replace")) if graph.source else text_digest
+            writer.add(graph.chunk, graph.source or Path(name).name, file_digest, text_digest)
+    counts = {"tied": reader.attached, "did_not_fit": reader.triples - reader.attached}
+    return {"relations": reader.relations, "triples": counts}

@@ -1,4 +1,7 @@
-"""Which column of a table is which: by its name where there is a header, and by its values where there is none."""
+"""Finds each column's role in a table of bars: by its name where there is a header, and by its values where not.
+
+A role is a key of :data:`SYNONYMS`. ``timestamp`` is a whole time or a date, and ``time`` the clock beside a date.
+"""
 
 import re
 from collections.abc import Mapping
@@ -8,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from ....core.errors import UserError, require
+from ...market.bars import PRICES
 from ..tables import Table, is_number
 from .cells import as_text, numbers
 
-PRICES = ("open", "high", "low", "close")
-#: In order of preference, without case, spaces or punctuation.
+#: Each role's column names, in order of preference, as :func:`_normalized` spells them.
 SYNONYMS = {
     "timestamp": (
         *("timestamp", "timestamps", "datetime", "opentime", "tsevent", "windowstart", "unix", "unixtime"),
@@ -27,123 +30,180 @@ SYNONYMS = {
     "close": ("close", "closeprice", "priceclose", "closelast", "closing", "c", "last", "lastprice", "price"),
     "volume": ("volume", "vol", "v", "basevolume", "totalvolume", "volumefrom", "tickvolume", "tickvol"),
 }
+_KNOWN_NAMES = {name for names in SYNONYMS.values() for name in names}
+_REQUIRED_ROLES = ("timestamp", *PRICES)
 _HOW_TO_MAP = "Name them with --columns timestamp=NAME,open=NAME,high=NAME,low=NAME,close=NAME,volume=NAME"
+_TICKER = re.compile(r"[\^A-Za-z][\w./=^-]*")
+#: Matches the parts of a file's name that give a bar size (5min, M5), a date, or the kind of data.
 _NOT_A_TICKER = re.compile(r"\d+[a-z]{1,6}|[mhdw]\d{1,2}|(19|20)\d\d(\d\d){0,2}|\d\d|daily|ohlcv?|data", re.IGNORECASE)
 
 
-def _plain(name: str) -> str:
-    """`<OPEN>`, `1. open` and `Open (USD)` are all open."""
-    return re.sub(r"[\W_]", "", re.sub(r"^\d+\. |(?<=\w) ?[(\[].*[)\]]$", "", name.strip())).lower()
+def _normalized(name: str) -> str:
+    """Turns `<OPEN>`, `1. open` and `Open (USD)` into open."""
+    without_number_or_unit = re.sub(r"^\d+\. |(?<=\w) ?[(\[].*[)\]]$", "", name.strip())
+    return re.sub(r"[\W_]", "", without_number_or_unit).lower()
+
+
+def _filled_cells(row: list[str]) -> int:
+    return sum(map(bool, row))
 
 
 def column_names(table: Table, width: int) -> list[str]:
-    """The header row with the most known names, with the rows below it filling in the name of the time column."""
-    known = {name for names in SYNONYMS.values() for name in names}
-    rows = [
-        (row + [""] * width)[:width] for row in table.headers if sum(map(bool, row)) >= 4 or _plain(row[0]) in known
-    ]
-    if not any(sum(map(bool, row)) >= 4 for row in rows):
+    """Returns the ``width`` names of the header row with the most known names, or [] if there is no header."""
+    candidates = [row for row in table.headers if _filled_cells(row) >= 4 or _normalized(row[0]) in _KNOWN_NAMES]
+    rows = [(row + [""] * width)[:width] for row in candidates]
+    if not any(_filled_cells(row) >= 4 for row in rows):
         return []
-    best = max(reversed(rows), key=lambda row: (len({_plain(cell) for cell in row} & known), sum(map(bool, row))))
-    index_names = [row[0] for row in rows[rows.index(best) + 1 :] if _plain(row[0]) in SYNONYMS["timestamp"]]
+    # On a tie, the row nearest to the data wins.
+    best = max(reversed(rows), key=lambda row: (len(set(map(_normalized, row)) & _KNOWN_NAMES), _filled_cells(row)))
+    # pandas writes the name of the index, such as Datetime, in a row of its own below a header of several rows.
+    index_names = [row[0] for row in rows[rows.index(best) + 1 :] if _normalized(row[0]) in SYNONYMS["timestamp"]]
     return [index_names[0] if index_names else best[0], *best[1:]]
 
 
 def find_columns(table: Table, rows: pd.DataFrame, given: Mapping[str, str]) -> dict[str, int]:
-    """The number of the column for each role that the table has."""
+    """Returns the index of the column for each role that the table has.
+
+    Args:
+        table: Its header rows give the names.
+        rows: Its first chunk of data.
+        given: The roles that the user has assigned, each to a column's name or number.
+    """
     names = column_names(table, rows.shape[1])
-    found = {role: _named(table.name, names, rows.shape[1], name) for role, name in given.items()}
+    columns = {role: _index_of(name, names, rows.shape[1], table.name) for role, name in given.items()}
     if not names:
-        return found if {"timestamp", *PRICES} <= set(found) else _by_values(table.name, rows) | found
-    plain = [_plain(name) for name in names]
-    for role, synonyms in SYNONYMS.items():
-        matches = [
-            n for synonym in synonyms for n, name in enumerate(plain) if name == synonym and n not in found.values()
-        ]
-        if role == "volume":
-            # MetaTrader has a VOL of zeros beside the real one.
-            matches = [n for n in matches if as_text(rows[n]).str.contains("[1-9]").any()] or matches
-        if matches and role not in found:
-            require(
-                plain.count(plain[matches[0]]) == 1,
-                f"{table.name} has several columns named {names[matches[0]]}. Save one ticker a file, or a ticker "
-                f"column, or choose by number with --columns {role}={matches[0] + 1}.",
-            )
-            found[role] = matches[0]
-    if "timestamp" not in found and not plain[0]:
-        found["timestamp"] = 0
-    if "time" in found and "time" not in given and not _is_clock(rows[found["time"]]):
-        whole_time = found.pop("time")
-        if "timestamp" not in given and plain[found["timestamp"]] in ("date", "day"):
-            require(
-                not as_text(rows[whole_time]).str.fullmatch(r"\d{7,9}").any(),
-                f"In {table.name}, {names[whole_time]} is neither a clock nor an epoch. Save it as 09:30:00.",
-            )
-            found["timestamp"] = whole_time
-    elif "time" in found and "timestamp" in found and _has_clock(rows[found["timestamp"]]):
-        del found["time"]
-    missing = [role for role in ("timestamp", *PRICES) if role not in found]
+        return columns if set(_REQUIRED_ROLES) <= set(columns) else _columns_by_values(rows, table.name) | columns
+    _add_columns_by_name(columns, names, rows, table.name)
+    if "time" in columns:
+        _resolve_time_column(columns, names, rows, given, table.name)
+    missing = [role for role in _REQUIRED_ROLES if role not in columns]
     require(
         not missing, f"{table.name} has no column for {', '.join(missing)} among {', '.join(names)}. {_HOW_TO_MAP}."
     )
-    return found
+    return columns
 
 
-def _named(source: str, names: list[str], width: int, name: str) -> int:
-    matches = [number for number, own in enumerate(names) if own.casefold() == name.casefold()]
-    if matches:
-        return matches[0]
+def _index_of(name: str, names: list[str], width: int, source: str) -> int:
+    """Returns the index of the column that the user means by a name, or by a number from 1."""
+    folded = [header.casefold() for header in names]
+    if name.casefold() in folded:
+        return folded.index(name.casefold())
     if name.isdigit() and 1 <= int(name) <= width:
         return int(name) - 1
     raise UserError(f"--columns names {name}, and {source} has only: {', '.join(names) or f'columns 1 to {width}'}.")
 
 
+def _add_columns_by_name(columns: dict[str, int], names: list[str], rows: pd.DataFrame, source: str) -> None:
+    """Gives each role that is not yet in ``columns`` the free column with its best synonym."""
+    normalized = [_normalized(name) for name in names]
+    for role, synonyms in SYNONYMS.items():
+        if role in columns:
+            continue
+        free = [index for index in range(len(names)) if index not in columns.values()]
+        matches = [index for synonym in synonyms for index in free if normalized[index] == synonym]
+        if role == "volume":
+            # MetaTrader has a VOL of zeros beside the real one.
+            matches = [index for index in matches if as_text(rows[index]).str.contains("[1-9]").any()] or matches
+        if matches:
+            best = matches[0]
+            require(
+                normalized.count(normalized[best]) == 1,
+                f"{source} has several columns named {names[best]}. Save one ticker a file, or a ticker "
+                f"column, or choose by number with --columns {role}={best + 1}.",
+            )
+            columns[role] = best
+    # pandas writes an index that has no name as a first column with an empty header.
+    if "timestamp" not in columns and not normalized[0]:
+        columns["timestamp"] = 0
+
+
+def _resolve_time_column(
+    columns: dict[str, int], names: list[str], rows: pd.DataFrame, given: Mapping[str, str], source: str
+) -> None:
+    """Keeps ``time`` in ``columns`` only if it is the clock that a column of dates lacks."""
+    if "time" in given or _is_clock(rows[columns["time"]]):
+        if "timestamp" in columns and _includes_clock(rows[columns["timestamp"]]):
+            del columns["time"]
+        return
+    # It is no clock, so it holds whole times, which are better than a column of dates.
+    whole_times = columns.pop("time")
+    if "timestamp" not in given and _normalized(names[columns["timestamp"]]) in ("date", "day"):
+        require(
+            not as_text(rows[whole_times]).str.fullmatch(r"\d{7,9}").any(),
+            f"In {source}, {names[whole_times]} is neither a clock nor an epoch. Save it as 09:30:00.",
+        )
+        columns["timestamp"] = whole_times
+
+
 def _is_clock(column: pd.Series) -> bool:
+    """Returns whether most cells are times of day, such as 9:30, 9:30:00 AM or 093000."""
     return as_text(column).str.fullmatch(r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?|\d{1,6}").mean() > 0.5
 
 
-def _has_clock(column: pd.Series) -> bool:
-    """Whether these are whole times, and not dates alone."""
+def _includes_clock(column: pd.Series) -> bool:
+    """Returns whether any cell is an epoch, or has a time of day other than midnight."""
     text = as_text(column).str.replace(r"[ T]0?0:00(?::00)?.*$", "", regex=True)
     return bool(text.str.contains(r"\d:\d|\d{9}").any())
 
 
-def _by_values(source: str, rows: pd.DataFrame) -> dict[str, int]:
-    """Time, a ticker if there is text, then four prices and a volume. The prices' order is checked, not assumed."""
-    refusal = f"{source} has no header, and its columns are not plain to see. {_HOW_TO_MAP}, counting columns from 1."
-    first = {number: as_text(rows[number]).iloc[0] for number in rows}
-    found = {}
-    if words := [n for n, cell in first.items() if re.fullmatch(r"[\^A-Za-z][\w./=^-]*", cell) and n < 3]:
-        found["ticker"] = words[0]
-    rest = [number for number in first if number not in found.values()]
-    found["timestamp"] = rest.pop(0)
-    has_clock = rest and (
-        ":" in first[rest[0]] or (len(first[found["timestamp"]]) == 8 and len(first[rest[0]]) in (4, 6))
-    )
-    if has_clock and _is_clock(rows[rest[0]]) and len(rest) > 4:
-        found["time"] = rest.pop(0)
-    rest = [number for number in rest if is_number(first[number])]
-    require(len(rest) >= 4, refusal)
-    mark = "," if any(re.search(r",\d+$", first[number]) for number in rest[:4]) else "."
-    prices = np.stack([numbers(rows[number], mark) for number in rest[:4]], axis=1)
-    prices = prices[np.isfinite(prices).all(1)]
-    require(len(prices) and np.median(prices.max(1) - 2 * prices.min(1)) < 0, refusal)
-    is_top, is_bottom = (prices == prices.max(1)[:, None]).mean(0), (prices == prices.min(1)[:, None]).mean(0)
-    # On a tie the usual order wins.
-    high = max((1, 0, 2, 3), key=lambda place: is_top[place])
-    low = max((place for place in (2, 0, 1, 3) if place != high), key=lambda place: is_bottom[place])
-    require(min(is_top[high], is_bottom[low]) > 0.95, refusal)
-    opening, closing = (place for place in range(4) if place not in (high, low))
-    found |= {role: rest[place] for role, place in zip(PRICES, (opening, high, low, closing), strict=True)}
-    return found | ({"volume": rest[4]} if len(rest) > 4 else {})
+def _columns_by_values(rows: pd.DataFrame, source: str) -> dict[str, int]:
+    """Finds the roles in a table with no header: perhaps a ticker, the time, four prices, and perhaps a volume."""
+    first_row = [as_text(rows[index]).iloc[0] for index in rows]
+    columns = {}
+    if tickers := [index for index, cell in enumerate(first_row[:3]) if _TICKER.fullmatch(cell)]:
+        columns["ticker"] = tickers[0]
+    free = [index for index in range(len(first_row)) if index not in columns.values()]
+    columns["timestamp"] = free.pop(0)
+    if len(free) > 4:
+        date, following = first_row[columns["timestamp"]], first_row[free[0]]
+        looks_like_clock = ":" in following or (len(date) == 8 and len(following) in (4, 6))
+        if looks_like_clock and _is_clock(rows[free[0]]):
+            columns["time"] = free.pop(0)
+
+    numeric = [index for index in free if is_number(first_row[index])]
+    decimal = "," if any(re.search(r",\d+$", first_row[index]) for index in numeric[:4]) else "."
+    order = _price_order([numbers(rows[index], decimal) for index in numeric[:4]])
+    if order is None:
+        raise UserError(
+            f"{source} has no header, and its columns are not plain to see. {_HOW_TO_MAP}, counting columns from 1."
+        )
+    columns |= {role: numeric[position] for role, position in zip(PRICES, order, strict=True)}
+    if len(numeric) > 4:
+        columns["volume"] = numeric[4]
+    return columns
+
+
+def _price_order(candidates: list[np.ndarray]) -> list[int] | None:
+    """Returns which of four columns are the open, high, low and close, or None if they do not behave like prices."""
+    if len(candidates) < 4:
+        return None
+    prices = np.stack(candidates, axis=1)
+    prices = prices[np.isfinite(prices).all(axis=1)]
+    highest, lowest = prices.max(axis=1), prices.min(axis=1)
+    # The prices of one bar are close together, which a volume among them would not be.
+    if not len(prices) or np.median(highest - 2 * lowest) >= 0:
+        return None
+    share_highest = (prices == highest[:, None]).mean(axis=0)
+    share_lowest = (prices == lowest[:, None]).mean(axis=0)
+    # The usual position comes first, so that it wins a tie.
+    high = max((1, 0, 2, 3), key=lambda position: share_highest[position])
+    low = max((position for position in (2, 0, 1, 3) if position != high), key=lambda position: share_lowest[position])
+    if min(share_highest[high], share_lowest[low]) <= 0.95:
+        return None
+    opening, closing = (position for position in range(4) if position not in (high, low))
+    return [opening, high, low, closing]
 
 
 def ticker_of(table: Table) -> str:
-    """For a table with no ticker column: a header row's, else the capitals in the file's name, else all its words."""
-    for row in table.headers:
-        if _plain(row[0]) in ("ticker", "symbol") and len(set(filter(None, row[1:]))) == 1:
-            return next(filter(None, row[1:]))
+    """Names the ticker of a table with no ticker column, from a header row or else from the file's name."""
+    for label, *cells in table.headers:
+        values = set(filter(None, cells))
+        if _normalized(label) in ("ticker", "symbol") and len(values) == 1:
+            return values.pop()
     stem = re.sub(r"(\.(csv|tsv|txt|parquet|gz))+$", "", PurePosixPath(table.name).name, flags=re.IGNORECASE)
-    parts = [part for part in re.split(r"[_\s,]+|-(?=\d)", re.sub(r" ?\(\d+\)$", "", stem)) if part]
+    # A browser names a second download "AAPL (1).csv".
+    stem = re.sub(r" ?\(\d+\)$", "", stem)
+    parts = [part for part in re.split(r"[_\s,]+|-(?=\d)", stem) if part]
     words = [part for part in parts if not _NOT_A_TICKER.fullmatch(part)] or parts[:1]
-    return "_".join([word for word in words if word.isupper()] or words).upper()
+    capitalized = [word for word in words if word.isupper()]
+    return "_".join(capitalized or words).upper()

@@ -1,4 +1,4 @@
-"""People's files of price bars, as tables in the shards' layout."""
+"""Reads raw files of price bars, drops their bad rows, and refuses a file that seems to have been misread."""
 
 import zoneinfo
 from collections.abc import Iterator, Mapping
@@ -11,21 +11,23 @@ import pandas as pd
 import pyarrow as pa
 
 from ....core.errors import UserError, require, require_positive
-from ...market.bars import Bars, merge, unsorted_bars
+from ...market.bars import PRICES, Bars, merge, unsorted_bars
 from ..sources import text_encoding
 from ..tables import Table, errors_named, open_tables
 from . import cells
-from .columns import PRICES, SYNONYMS, column_names, find_columns, ticker_of
+from .columns import SYNONYMS, column_names, find_columns, ticker_of
 
-# Past this share the file has been misunderstood, or is not what the user thinks it is.
-_MOST_BAD_ROWS = 0.2
+# Past this share of bad rows, the file has been misread or is not what the user thinks it is.
+_MAX_BAD_SHARE = 0.2
+# Whole-number prices above this are taken for fixed-point numbers that still need scaling.
 _FIXED_POINT_PRICE = 1e8
+# Vendors round a bar's prices separately, so its close may lie a little above its high.
 _PRICE_TOLERANCE = 1.001
 
 
 @dataclass
 class ReadOptions:
-    """How to read files of bars, where they leave it open.
+    """The options that settle what a file of bars leaves ambiguous.
 
     Args:
         ticker: The ticker of a file that has no ticker column; by default from its name.
@@ -34,7 +36,7 @@ class ReadOptions:
         decimal: The decimal mark.
         price_scale: Multiply prices by this, for files that hold them as scaled whole numbers.
         columns: Which column is which, by name or by number from 1: ``"timestamp=DATA,close=5"``, or a dict.
-        encoding: Encoding of text files.
+        encoding: The encoding of text files.
     """
 
     ticker: str | None = None
@@ -44,6 +46,7 @@ class ReadOptions:
     price_scale: float | None = None
     columns: str | Mapping[str, str] | None = None
     encoding: str = "utf-8"
+    #: ``columns``, as a dict from each role to a column's name or number.
     roles: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -54,10 +57,11 @@ class ReadOptions:
             zoneinfo.ZoneInfo(self.timezone)
         except (KeyError, ValueError, OSError) as error:
             raise UserError(f"--timezone {self.timezone} is unknown. Name one such as America/New_York.") from error
-        text_encoding(self.encoding)
+        text_encoding(self.encoding)  # refuses an unknown one
         given = self.columns or {}
-        pairs = [pair.partition("=")[::2] for pair in given.split(",")] if isinstance(given, str) else given.items()
-        self.roles = {role.strip().lower(): str(name).strip() for role, name in pairs}
+        if isinstance(given, str):
+            given = {role: name for role, _, name in (pair.partition("=") for pair in given.split(","))}
+        self.roles = {role.strip().lower(): str(name).strip() for role, name in given.items()}
         require(
             set(self.roles) <= set(SYNONYMS) and all(self.roles.values()),
             f"--columns must be ROLE=NAME pairs between commas. The roles are {', '.join(SYNONYMS)}.",
@@ -66,9 +70,10 @@ class ReadOptions:
 
 @dataclass
 class Understood:
-    """What was made of one table."""
+    """Reports how one table was read. Its fields are the keys of an entry under ``files`` in meta.json."""
 
     name: str
+    #: The name of the column that was taken for each role.
     columns: dict[str, str] = field(default_factory=dict)
     rows: int = 0
     bad_rows: int = 0
@@ -78,101 +83,142 @@ class Understood:
     assumed_zone: str | None = None
 
 
-def read_bars(name: str, options: ReadOptions, report: list[Understood]) -> Iterator[Bars]:
-    """A file's usable bars, in unsorted chunks. Each of its tables adds an entry to ``report``."""
+def read_bars(name: str, options: ReadOptions, reports: list[Understood]) -> Iterator[Bars]:
+    """Yields a file's usable bars, in unsorted chunks. It appends a report on each of its tables to ``reports``."""
     with errors_named(name, options.encoding):
         for table in open_tables(name, options.encoding):
-            report.append(Understood(table.name))
-            yield from _read_table(table, options, report[-1])
+            first_chunk = next(table.chunks, None)
+            if first_chunk is None:
+                raise UserError(f"{table.name} has no rows.")
+            reader = _TableReader(table, first_chunk, options)
+            reports.append(reader.report)
+            yield from reader.read()
 
 
-def _read_table(table: Table, options: ReadOptions, seen: Understood) -> Iterator[Bars]:
-    first = next(table.chunks, None)
-    if first is None:
-        raise UserError(f"{table.name} has no rows.")
-    found, names = find_columns(table, first, options.roles), column_names(table, first.shape[1])
-    seen.columns = {role: (names and names[number]) or f"column {number + 1}" for role, number in found.items()}
-    require(
-        not (options.ticker and "ticker" in found and cells.as_text(first[found["ticker"]]).nunique() > 1),
-        f"{table.name} has a column of several tickers. Leave --ticker out.",
-    )
-    if options.ticker:
-        found.pop("ticker", None)
-    ticker = options.ticker or ticker_of(table)
-    if "ticker" not in found:
-        seen.columns["ticker"] = f"{ticker} ({'--ticker' if options.ticker else 'no column'})"
-    decimal = options.decimal or cells.decimal_mark([first[found[role]] for role in PRICES], table.name)
-    order = options.date_order
-    day_first = order == "dmy" if order else cells.day_comes_first(first[found["timestamp"]], table.name)
+class _TableReader:
+    """Decides from a table's first chunk how the table is written, and then converts all of its chunks."""
 
-    for rows in chain([first], table.chunks):
-        clock = rows[found["time"]] if "time" in found else None
-        time = cells.times(rows[found["timestamp"]], clock, day_first, options.timezone, table.name)
-        values = {role: cells.numbers(rows[found[role]], decimal) * (options.price_scale or 1) for role in PRICES}
-        values["volume"] = cells.numbers(rows[found["volume"]], decimal) if "volume" in found else np.zeros(len(rows))
-        tickers = cells.as_text(rows[found["ticker"]]) if "ticker" in found else pd.Series(ticker, rows.index)
-        good = _is_a_bar(values) & time.notna().to_numpy() & (tickers != "").to_numpy(bool)
-        seen.rows, seen.bad_rows = seen.rows + len(rows), seen.bad_rows + int((~good).sum())
-        _check_rest(rows, good, values["volume"], found, names, table.name)
-        if not good.all() and not seen.first_bad_row:
-            seen.first_bad_row = (
-                " | ".join(map(str, rows[~good].iloc[0])).strip(" |")[:120] or "one with too many cells"
-            )
-        if good.any():
-            columns = {"timestamp": time, "ticker": pa.array(tickers, pa.string()), **values}
-            bars = unsorted_bars(pa.table(columns).filter(good))
-            if rows is first:
-                sample = rows[good].iloc[:1]
-                names_zone = cells.name_their_zone(sample[found["timestamp"]], sample.get(found.get("time")), day_first)
-                seen.assumed_zone = None if names_zone else options.timezone
-                seen.bar_ms = _check_sample(merge([bars.take(slice(None))]), table.name, options, bool(names))
-            yield bars
-    require(
-        seen.bad_rows < seen.rows and seen.bad_rows <= max(2, _MOST_BAD_ROWS * seen.rows),
-        f"{seen.bad_rows:,} of the {seen.rows:,} rows of {table.name} are no bars, such as: {seen.first_bad_row}. "
-        "A bar has a time (whose zone is an offset, not a name), and prices above 0 with high on top and low at the "
-        "bottom. Check --columns, --date_order and --decimal.",
-    )
+    def __init__(self, table: Table, first_chunk: pd.DataFrame, options: ReadOptions) -> None:
+        self.table = table
+        self.first_chunk = first_chunk
+        self.options = options
+        self.header = column_names(table, first_chunk.shape[1])
+        #: The index of each role's column.
+        self.columns = find_columns(table, first_chunk, options.roles)
+        self.report = Understood(table.name, {role: self._label(index) for role, index in self.columns.items()})
 
+        if options.ticker and "ticker" in self.columns:
+            tickers = cells.as_text(first_chunk[self.columns.pop("ticker")])
+            require(tickers.nunique() <= 1, f"{table.name} has a column of several tickers. Leave --ticker out.")
+        self.default_ticker = options.ticker or ticker_of(table)
+        if "ticker" not in self.columns:
+            self.report.columns["ticker"] = f"{self.default_ticker} ({'--ticker' if options.ticker else 'no column'})"
 
-def _check_rest(
-    rows: pd.DataFrame, good: np.ndarray, volumes: np.ndarray, found: dict[str, int], names: list[str], source: str
-) -> None:
-    """Refuse what dropping a few bad rows would not mend."""
-    if names:
-        roles = {names[found[role]].casefold(): role for role in PRICES}
-        for role in PRICES:
-            named = set(cells.as_text(rows[found[role]][~good]).str.casefold().map(roles).dropna())
-            require(named <= {role}, f"{source} has a second header, in another order. Split the file there.")
-    if "volume" in found:
-        unread = cells.as_text(rows[found["volume"]][good & np.isnan(volumes)])
-        unread = unread[unread.str.contains(r"\d")]
-        if len(unread) > _MOST_BAD_ROWS * len(rows):
-            raise UserError(f"In {source}, volumes such as {unread.iloc[0]} are no numbers. Mend or drop that column.")
+        prices = [first_chunk[self.columns[role]] for role in PRICES]
+        self.decimal = options.decimal or cells.decimal_mark(prices, table.name)
+        if options.date_order:
+            self.day_first = options.date_order == "dmy"
+        else:
+            self.day_first = cells.day_comes_first(first_chunk[self.columns["timestamp"]], table.name)
 
+    def _label(self, index: int) -> str:
+        return self.header[index] if self.header and self.header[index] else f"column {index + 1}"
 
-def _is_a_bar(values: dict[str, np.ndarray]) -> np.ndarray:
-    prices = np.stack([values[role] for role in PRICES])
-    in_order = (prices.max(0) <= values["high"] * _PRICE_TOLERANCE) & (
-        values["low"] <= prices.min(0) * _PRICE_TOLERANCE
-    )
-    return in_order & (prices > 0).all(0) & np.isfinite(prices).all(0)
-
-
-def _check_sample(bars: Bars, source: str, options: ReadOptions, has_header: bool) -> int | None:
-    """Refuse what reads well and is probably wrong; returns the bar size."""
-    opening, closing = bars.values["open"], bars.values["close"]
-    require(
-        options.price_scale or np.median(closing) < _FIXED_POINT_PRICE or (closing % 1).any(),
-        f"The prices in {source} are whole numbers such as {closing[0]:.0f}, which look scaled. "
-        "Give --price_scale, such as 1e-9, or 1 to take them as they are.",
-    )
-    if not has_header and "open" not in options.roles and len(bars) > 10:
-        # A bar opens near the close before it.
-        as_read, swapped = (np.abs(a[1:] - b[:-1]).mean() for a, b in ((opening, closing), (closing, opening)))
+    def read(self) -> Iterator[Bars]:
+        for rows in chain([self.first_chunk], self.table.chunks):
+            time = cells.times(*self._time_cells(rows), self.day_first, self.options.timezone, self.table.name)
+            values = self._values(rows)
+            tickers = self._tickers(rows)
+            is_good = _has_valid_prices(values) & time.notna().to_numpy() & (tickers != "").to_numpy(bool)
+            self._count(rows, is_good)
+            self._refuse_reordered_header(rows[~is_good])
+            self._refuse_unreadable_volumes(rows, is_good & np.isnan(values["volume"]))
+            if is_good.any():
+                table = pa.table({"timestamp": time, "ticker": pa.array(tickers, pa.string()), **values})
+                bars = unsorted_bars(table.filter(is_good))
+                if rows is self.first_chunk:
+                    self._inspect_first_chunk(rows[is_good], bars)
+                yield bars
+        report = self.report
         require(
-            as_read <= 1.5 * swapped,
-            f"{source} has no header, and its close seems to come before its open. Say which is which with "
-            "--columns open=N,close=N, counting columns from 1.",
+            report.bad_rows < report.rows and report.bad_rows <= max(2, _MAX_BAD_SHARE * report.rows),
+            f"{report.bad_rows:,} of the {report.rows:,} rows of {report.name} are no bars, such as: "
+            f"{report.first_bad_row}. A bar has a time (whose zone is an offset, not a name), and prices above 0 with "
+            "high on top and low at the bottom. Check --columns, --date_order and --decimal.",
         )
-    return bars.size_ms()
+
+    def _time_cells(self, rows: pd.DataFrame) -> tuple[pd.Series, pd.Series | None]:
+        """Returns the column of timestamps, and that of clock times if the table has one."""
+        return rows[self.columns["timestamp"]], rows[self.columns["time"]] if "time" in self.columns else None
+
+    def _values(self, rows: pd.DataFrame) -> dict[str, np.ndarray]:
+        scale = self.options.price_scale or 1
+        values = {role: cells.numbers(rows[self.columns[role]], self.decimal) * scale for role in PRICES}
+        if "volume" in self.columns:
+            return values | {"volume": cells.numbers(rows[self.columns["volume"]], self.decimal)}
+        return values | {"volume": np.zeros(len(rows))}
+
+    def _tickers(self, rows: pd.DataFrame) -> pd.Series:
+        if "ticker" in self.columns:
+            return cells.as_text(rows[self.columns["ticker"]])
+        return pd.Series(self.default_ticker, rows.index)
+
+    def _count(self, rows: pd.DataFrame, is_good: np.ndarray) -> None:
+        self.report.rows += len(rows)
+        self.report.bad_rows += int((~is_good).sum())
+        if not is_good.all() and not self.report.first_bad_row:
+            text = " | ".join(map(str, rows[~is_good].iloc[0])).strip(" |")
+            self.report.first_bad_row = text[:120] or "one with too many cells"
+
+    def _refuse_reordered_header(self, bad_rows: pd.DataFrame) -> None:
+        """Refuses two files that were concatenated with their prices in different columns."""
+        if not self.header:
+            return
+        role_by_name = {self.header[self.columns[role]].casefold(): role for role in PRICES}
+        for role in PRICES:
+            roles_named = set(cells.as_text(bad_rows[self.columns[role]]).str.casefold().map(role_by_name).dropna())
+            require(
+                roles_named <= {role}, f"{self.table.name} has a second header, in another order. Split the file there."
+            )
+
+    def _refuse_unreadable_volumes(self, rows: pd.DataFrame, lacks_volume: np.ndarray) -> None:
+        """Refuses many volumes that have digits and yet did not parse, since each would count as 0."""
+        if "volume" not in self.columns:
+            return
+        unread = cells.as_text(rows[self.columns["volume"]][lacks_volume])
+        unread = unread[unread.str.contains(r"\d")]
+        if len(unread) > _MAX_BAD_SHARE * len(rows):
+            raise UserError(
+                f"In {self.table.name}, volumes such as {unread.iloc[0]} are no numbers. Mend or drop that column."
+            )
+
+    def _inspect_first_chunk(self, good_rows: pd.DataFrame, bars: Bars) -> None:
+        """Reports the time zone and the bar size, and refuses prices that parse well but are probably wrong."""
+        if not cells.have_own_zone(*self._time_cells(good_rows.iloc[:1]), self.day_first):
+            self.report.assumed_zone = self.options.timezone
+        # merge empties what it is given, so it gets a shallow copy.
+        bars = merge([bars.take(slice(None))])
+        self.report.bar_ms = bars.size_ms()
+        opens, closes = bars.values["open"], bars.values["close"]
+        require(
+            self.options.price_scale or np.median(closes) < _FIXED_POINT_PRICE or (closes % 1).any(),
+            f"The prices in {self.table.name} are whole numbers such as {closes[0]:.0f}, which look scaled. "
+            "Give --price_scale, such as 1e-9, or 1 to take them as they are.",
+        )
+        if not self.header and "open" not in self.options.roles and len(bars) > 10:
+            # A bar opens near the close before it.
+            gap_as_read = np.abs(opens[1:] - closes[:-1]).mean()
+            gap_if_swapped = np.abs(closes[1:] - opens[:-1]).mean()
+            require(
+                gap_as_read <= 1.5 * gap_if_swapped,
+                f"{self.table.name} has no header, and its close seems to come before its open. Say which is which "
+                "with --columns open=N,close=N, counting columns from 1.",
+            )
+
+
+def _has_valid_prices(values: dict[str, np.ndarray]) -> np.ndarray:
+    """Marks the rows (rows,) whose prices are finite and above 0, with the high on top and the low at the bottom."""
+    prices = np.stack([values[role] for role in PRICES])
+    high_on_top = prices.max(axis=0) <= values["high"] * _PRICE_TOLERANCE
+    low_at_bottom = values["low"] <= prices.min(axis=0) * _PRICE_TOLERANCE
+    return high_on_top & low_at_bottom & (prices > 0).all(axis=0) & np.isfinite(prices).all(axis=0)

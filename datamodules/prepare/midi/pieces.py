@@ -1,4 +1,4 @@
-"""MIDI files, or the JSB Chorales, to token files."""
+"""Tokenizes MIDI files, or the JSB Chorales, into a folder of token files."""
 
 import contextlib
 import json
@@ -12,18 +12,22 @@ import numpy as np
 from tqdm import tqdm
 
 from ....core.errors import UserError, first_line, require
-from ....core.files import atomic_folder
+from ....core.files import atomic_folder, digest
 from ....core.run.folder import StrPath
 from ....core.tokenizer import Tokenizer
 from ...tokens.layouts import KIND, SPLIT_WORDS
 from ...tokens.music_vocabulary import END, START, VOICES
 from ..sources import Skipped, list_files, new_folder, read_bytes, suffix_of
-from ..splits import assign_splits, check_fractions, digest
+from ..splits import assign_splits, check_fractions
 from ..token_folder import write_description
 from . import scores
 
 KINDS = ".mid or .midi"
 _MAX_JSON_BYTES = 200_000_000
+_ID_TYPE = np.dtype("<u2")
+_CHORALE_LAYOUT = (
+    "The JSB Chorales' JSON has train, valid and test: lists of pieces, with four pitches for each sixteenth."
+)
 
 
 def is_midi_file(name: str) -> bool:
@@ -33,7 +37,7 @@ def is_midi_file(name: str) -> bool:
 def prepare_midi(
     inputs: StrPath | Sequence[StrPath], out: StrPath, val_fraction: float = 0.1, test_fraction: float = 0.0
 ) -> dict[str, Any]:
-    """Tokenize music into a new folder that :class:`~litrig.datamodules.TokenFiles` reads; returns its meta.json.
+    """Tokenizes music into a new folder that :class:`~litrig.datamodules.TokenFiles` reads. Returns its meta.json.
 
     Args:
         inputs: MIDI files, folders, globs or URLs; or the JSB Chorales' JSON file, which has its own splits.
@@ -41,70 +45,94 @@ def prepare_midi(
         val_fraction: The share of the pieces that is held out for validation.
         test_fraction: The share of the pieces that is held out for testing.
     """
-    folder, skipped = new_folder(out), Skipped()
+    folder = new_folder(out)
     check_fractions(val_fraction, test_fraction)
     files = list_files(inputs, is_midi_file, KINDS)
     is_chorales = len(files) == 1 and suffix_of(files[0]) == ".json"
     tokenizer = Tokenizer.of_names(scores.CHORALE_NAMES if is_chorales else scores.event_names())
-    pieces: Counter[str] = Counter()
-    tokens: Counter[str] = Counter()
-    with atomic_folder(folder) as partial, contextlib.ExitStack() as stack:
+    skipped = Skipped()
+    with atomic_folder(folder) as partial:
         if is_chorales:
-            encoded = _chorales(files[0], tokenizer)
+            pieces = _chorale_pieces(files[0], tokenizer)
         else:
-            encoded = _performances(files, tokenizer, val_fraction, test_fraction, skipped, partial)
-        outputs = {}
-        for split, ids in encoded:
-            if split not in outputs:
-                outputs[split] = stack.enter_context((partial / f"{split}.bin").open("wb"))
-            outputs[split].write(ids)
-            pieces[split] += 1
-            tokens[split] += len(ids) // 2
-        order = [split for split in ("train", "val", "test") if split in pieces]
-        counts = {"pieces": {s: pieces[s] for s in order}, "tokens": {s: tokens[s] for s in order}}
+            pieces = _midi_pieces(files, tokenizer, val_fraction, test_fraction, skipped, partial)
+        counts = _write_pieces(pieces, partial)
         return write_description(partial, KIND, tokenizer, **counts, skipped=skipped)
 
 
-def _packed(names: list[str], tokenizer: Tokenizer) -> bytes:
-    return np.array([tokenizer.vocabulary[name] for name in names], "<u2").tobytes()
+def _write_pieces(pieces: Iterator[tuple[str, bytes]], folder: Path) -> dict[str, dict[str, int]]:
+    """Appends each piece to its split's file. Returns the counts of ``pieces`` and of ``tokens``, by split."""
+    piece_counts: Counter[str] = Counter()
+    token_counts: Counter[str] = Counter()
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for split, ids in pieces:
+            if split not in files:
+                files[split] = stack.enter_context((folder / f"{split}.bin").open("wb"))
+            files[split].write(ids)
+            piece_counts[split] += 1
+            token_counts[split] += len(ids) // _ID_TYPE.itemsize
+    splits = [split for split in ("train", "val", "test") if split in files]
+    return {
+        "pieces": {split: piece_counts[split] for split in splits},
+        "tokens": {split: token_counts[split] for split in splits},
+    }
 
 
-def _performances(
+def _id_bytes(names: list[str], tokenizer: Tokenizer) -> bytes:
+    return np.array([tokenizer.vocabulary[name] for name in names], _ID_TYPE).tobytes()
+
+
+def _midi_pieces(
     files: list[str], tokenizer: Tokenizer, val_fraction: float, test_fraction: float, skipped: Skipped, scratch: Path
 ) -> Iterator[tuple[str, bytes]]:
-    pieces = []
+    """Yields each file's split and ids. The splits depend on all pieces, so the ids first wait in a temporary file."""
+    digests, sizes = [], []
     with tempfile.TemporaryFile(dir=scratch) as spool:
         for name in tqdm(files, desc="Tokenizing", unit=" files", leave=False, delay=1, disable=None):
             with skipped.on_error(name):
-                ids = _packed([START, *scores.encode_events(scores.read_score(name)), END], tokenizer)
-                pieces.append((digest(ids), spool.write(ids)))
+                ids = _id_bytes([START, *scores.encode_events(scores.read_score(name)), END], tokenizer)
+                spool.write(ids)
+                digests.append(digest(ids))
+                sizes.append(len(ids))
         skipped.report(len(files))
-        splits = assign_splits((key for key, _ in pieces), val_fraction, test_fraction)
+        splits = assign_splits(digests, val_fraction, test_fraction)
         if splits is None:
             raise UserError(
-                f"There are too few different pieces ({len(dict(pieces))}) to hold some out. Give more files, or "
+                f"There are too few different pieces ({len(set(digests))}) to hold some out. Give more files, or "
                 "--val_fraction 0 and train with --trainer.limit_val_batches 0."
             )
         spool.seek(0)
-        for key, size in pieces:
-            yield splits[key], spool.read(size)
+        for piece_digest, size in zip(digests, sizes, strict=True):
+            yield splits[piece_digest], spool.read(size)
 
 
-def _chorales(name: str, tokenizer: Tokenizer) -> Iterator[tuple[str, bytes]]:
-    layout = "The JSB Chorales' JSON has train, valid and test: lists of pieces, with four pitches for each sixteenth."
+def _chorale_pieces(name: str, tokenizer: Tokenizer) -> Iterator[tuple[str, bytes]]:
+    """Yields each chorale's split, which the file gives, and its ids."""
     try:
         content = json.loads(read_bytes(name, _MAX_JSON_BYTES))
     except ValueError as error:
-        raise UserError(f"Cannot read {name}: {first_line(error)}. {layout}") from error
-    require(isinstance(content, dict) and any(content.values()), f"{name} has no splits. {layout}")
+        raise UserError(f"Cannot read {name}: {first_line(error)}. {_CHORALE_LAYOUT}") from error
+    require(isinstance(content, dict) and any(content.values()), f"{name} has no splits. {_CHORALE_LAYOUT}")
     for label, pieces in content.items():
-        require(label.lower() in SPLIT_WORDS and isinstance(pieces, list), f"{name} has the key {label!r}. {layout}")
+        require(
+            label.lower() in SPLIT_WORDS and isinstance(pieces, list),
+            f"{name} has the key {label!r}. {_CHORALE_LAYOUT}",
+        )
         for number, piece in enumerate(pieces, start=1):
             try:
-                steps = np.array(piece, dtype=float)
-                require(steps.shape[1:] == (VOICES,) and (steps % 1 == 0).all(), "its steps are not four whole numbers")
-                names = scores.chorale_names(steps.astype(int))
-            except (ValueError, TypeError) as error:
-                cause = error if isinstance(error, UserError) else "its steps are not four whole numbers"
-                raise UserError(f"Cannot use piece {number} of {label} in {name}: {cause}. {layout}") from error
-            yield SPLIT_WORDS[label.lower()], _packed([START, *names], tokenizer)
+                names = scores.chorale_names(_chorale_pitches(piece))
+            except UserError as error:
+                raise UserError(
+                    f"Cannot use piece {number} of {label} in {name}: {error}. {_CHORALE_LAYOUT}"
+                ) from error
+            yield SPLIT_WORDS[label.lower()], _id_bytes([START, *names], tokenizer)
+
+
+def _chorale_pitches(piece: object) -> np.ndarray:
+    """Converts one piece of the JSON file to integers (sixteenths, 4)."""
+    with contextlib.suppress(ValueError, TypeError):
+        pitches = np.array(piece, dtype=float)
+        if pitches.shape[1:] == (VOICES,) and (pitches % 1 == 0).all():
+            return pitches.astype(int)
+    raise UserError("its steps are not four whole numbers")

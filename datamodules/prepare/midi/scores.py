@@ -1,10 +1,11 @@
-"""MIDI files to token names and back."""
+"""Converts between MIDI scores and token names: MidiTok's events, or a chorale's grid of four voices."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from functools import cache
 from itertools import groupby, pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,21 +13,32 @@ from ....core.errors import UserError, first_line, require
 from ...tokens.music_vocabulary import END, REST, START, VOICES
 from ..sources import read_bytes
 
+if TYPE_CHECKING:
+    from miditok import TSD
+    from symusic import Note, Score
+
 MAX_BYTES = 20_000_000
 MAX_BEATS = 200_000
-CHORALE_NAMES = [START, REST, *(f"Pitch_{pitch}" for pitch in range(21, 109))]
+# A chorale has the pitches of a piano.
+_LOWEST_PITCH = 21
+_HIGHEST_PITCH = 108
+CHORALE_NAMES = [START, REST, *(f"Pitch_{pitch}" for pitch in range(_LOWEST_PITCH, _HIGHEST_PITCH + 1))]
 _CHORALE_TEMPO = 80
+_CHORALE_VELOCITY = 80
+_TICKS_PER_SIXTEENTH = 120
+#: The finest time grid of the events.
+_STEPS_PER_BEAT = 24
 
 
 @cache
-def _events() -> Any:
-    """Prepared folders and checkpoints hold these tokens' names, so the settings are part of the format."""
+def _event_tokenizer() -> "TSD":
+    """Returns MidiTok's tokenizer. Prepared folders and checkpoints store its tokens, so its settings are fixed."""
     from miditok import TSD, TokenizerConfig
 
     config = TokenizerConfig(
         pitch_range=(0, 127),
         drums_pitch_range=(0, 127),
-        beat_res={(0, 2): 24, (2, 8): 8, (8, 16): 2},
+        beat_res={(0, 2): _STEPS_PER_BEAT, (2, 8): 8, (8, 16): 2},
         special_tokens=["PAD", START, END],
         use_programs=True,
         program_changes=True,
@@ -42,11 +54,12 @@ def _events() -> Any:
 
 
 def event_names() -> list[str]:
-    return list(_events().vocab)
+    """Returns the names of all event tokens, by id."""
+    return list(_event_tokenizer().vocab)
 
 
-def read_score(name: str) -> Any:
-    """A ``symusic.Score`` with at least one note. The error's text is the cause alone."""
+def read_score(name: str) -> "Score":
+    """Reads a MIDI file that has notes. An error gives only the cause ("it is ..."), for the list of skipped files."""
     import symusic
 
     content = read_bytes(name, MAX_BYTES)
@@ -63,79 +76,99 @@ def read_score(name: str) -> Any:
     return score
 
 
-def _settle_pedals(score: Any) -> None:
-    """Tracks of one instrument are merged, and so are pedals that touch: one long press would swallow all the rest."""
-    gap = -(-score.ticks_per_quarter // 24) + 1
+def _separate_pedals(score: "Score") -> None:
+    """Leaves each instrument the pedal presses of one track, with a gap between them.
+
+    MidiTok merges the tracks of one instrument, and then the presses that touch, so that one would swallow the rest.
+    """
+    gap = math.ceil(score.ticks_per_quarter / _STEPS_PER_BEAT) + 1
     for instrument in {(track.is_drum, track.program) for track in score.tracks}:
         tracks = [track for track in score.tracks if (track.is_drum, track.program) == instrument]
-        pedals = sorted((pedal.copy() for pedal in max((t.pedals for t in tracks), key=len)), key=lambda p: p.time)
+        most_pedals = max((track.pedals for track in tracks), key=len)
+        pedals = sorted((pedal.copy() for pedal in most_pedals), key=lambda pedal: pedal.time)
         for pedal, following in pairwise(pedals):
             pedal.duration = max(1, min(pedal.duration, following.time - gap - pedal.time))
-        for number, track in enumerate(sorted(tracks, key=lambda track: -len(track.notes))):
-            track.pedals = [] if number else pedals
+        for track in tracks:
+            track.pedals = []
+        max(tracks, key=lambda track: len(track.notes)).pedals = pedals
 
 
-def encode_events(score: Any) -> list[str]:
+def encode_events(score: "Score") -> list[str]:
+    """Returns the names of a score's event tokens, with no start or end token."""
     score = score.copy()
-    _settle_pedals(score)
+    _separate_pedals(score)
     with warnings.catch_warnings(action="ignore"):
-        return _events().encode(score).tokens
+        return _event_tokenizer().encode(score).tokens
 
 
-def decode_events(names: Sequence[str]) -> Any:
-    """A score in which every note and pedal ends before its key is pressed again."""
+def decode_events(names: Sequence[str]) -> "Score":
+    """Returns the score of event tokens, in which every note ends before its key is pressed again."""
     from miditok import TokSequence
 
-    score = _events().decode(TokSequence(tokens=[name for name in names if name not in (START, END)]))
+    score = _event_tokenizer().decode(TokSequence(tokens=[name for name in names if name not in (START, END)]))
     for track in score.tracks:
-        kept: list[Any] = []
-        for note in sorted(track.notes, key=lambda note: (note.pitch, note.time, -note.duration)):
-            if kept and kept[-1].pitch == note.pitch:
-                if kept[-1].time == note.time:
-                    continue
-                kept[-1].duration = min(kept[-1].duration, note.time - kept[-1].time)
-            kept.append(note)
-        track.notes = sorted(kept, key=lambda note: note.time)
+        track.notes = _without_overlaps(track.notes)
     score.tracks = [track for track in score.tracks if len(track.notes)]
     return score
 
 
-def chorale_names(steps: np.ndarray) -> list[str]:
-    """Pitches (sixteenths, 4), with -1 for a rest, as soprano, alto, tenor and bass in turn."""
-    outside = steps[(steps != -1) & ((steps < 21) | (steps > 108))]
-    require(not len(outside), f"it has the pitch {outside[:1].sum()}, and a chorale's run from 21 to 108")
-    return [REST if pitch == -1 else f"Pitch_{pitch}" for pitch in steps.ravel().tolist()]
+def _without_overlaps(notes: "Sequence[Note]") -> "list[Note]":
+    """Ends each note where the next of its pitch begins. Of notes that begin together, it keeps the longest."""
+    kept: list[Note] = []
+    for note in sorted(notes, key=lambda note: (note.pitch, note.time, -note.duration)):
+        if kept and kept[-1].pitch == note.pitch:
+            if kept[-1].time == note.time:
+                continue
+            kept[-1].duration = min(kept[-1].duration, note.time - kept[-1].time)
+        kept.append(note)
+    return sorted(kept, key=lambda note: note.time)
 
 
-def encode_chorale(score: Any) -> list[str]:
-    """Four tracks are the four voices. Otherwise the notes that sound at each sixteenth are, from the top down."""
+def chorale_names(pitches: np.ndarray) -> list[str]:
+    """Returns the tokens of ``pitches`` (sixteenths, 4): soprano, alto, tenor and bass in turn. A rest is -1."""
+    outside = pitches[(pitches != -1) & ((pitches < _LOWEST_PITCH) | (pitches > _HIGHEST_PITCH))]
+    if len(outside):
+        raise UserError(f"it has the pitch {outside[0]}, and a chorale's run from {_LOWEST_PITCH} to {_HIGHEST_PITCH}")
+    return [REST if pitch == -1 else f"Pitch_{pitch}" for pitch in pitches.ravel().tolist()]
+
+
+def encode_chorale(score: "Score") -> list[str]:
+    """Returns a score's chorale tokens.
+
+    Four tracks of single notes are the four voices. Otherwise each sixteenth's notes fill the voices from the top down.
+    """
+    # With four ticks a quarter, a tick is a sixteenth.
     tracks = [track for track in score.resample(4, min_dur=1).tracks if len(track.notes) and not track.is_drum]
     require(tracks, "it has only drums")
-    sounding = np.zeros((max(note.end for track in tracks for note in track.notes), len(tracks), 128), dtype=bool)
-    for number, track in enumerate(tracks):
+    sixteenths = max(note.end for track in tracks for note in track.notes)
+    piano_roll = np.zeros((sixteenths, len(tracks), 128), dtype=bool)
+    for index, track in enumerate(tracks):
         for note in track.notes:
-            sounding[note.time : note.end, number, note.pitch] = True
-    pitches = np.where(sounding, np.arange(128, dtype=np.int8), -1)
-    if len(tracks) == VOICES and sounding.sum(2).max() == 1:
-        return chorale_names(pitches.max(2))
-    require(
-        sounding.any(1).sum(1).max() <= VOICES, "it has more than four notes at once, and a chorale has four voices"
-    )
-    return chorale_names(np.sort(pitches.max(1))[:, : -VOICES - 1 : -1])
+            piano_roll[note.time : note.end, index, note.pitch] = True
+    pitches = np.where(piano_roll, np.arange(128, dtype=np.int8), -1)
+    if len(tracks) == VOICES and piano_roll.sum(axis=2).max() == 1:
+        return chorale_names(pitches.max(axis=2))
+    notes_at_once = piano_roll.any(axis=1).sum(axis=1).max()
+    require(notes_at_once <= VOICES, "it has more than four notes at once, and a chorale has four voices")
+    highest_first = np.sort(pitches.max(axis=1))[:, ::-1]
+    return chorale_names(highest_first[:, :VOICES])
 
 
-def decode_chorale(names: Sequence[str]) -> Any:
-    """The tokens do not tell a held note from a repeated one, so repeats are joined."""
+def decode_chorale(names: Sequence[str]) -> "Score":
+    """Returns a score of four tracks. The tokens do not tell a held note from a repeated one, so repeats are joined."""
     import symusic
 
-    score, names = symusic.Score(480), [name for name in names if name != START]
+    names = [name for name in names if name != START]
+    whole_sixteenths = names[: len(names) - len(names) % VOICES]
+    score = symusic.Score(4 * _TICKS_PER_SIXTEENTH)
     score.tempos.append(symusic.Tempo(0, _CHORALE_TEMPO))
     for voice, label in enumerate(("Soprano", "Alto", "Tenor", "Bass")):
-        track, time = symusic.Track(label), 0
-        for name, held in groupby(names[voice : len(names) - len(names) % VOICES : VOICES]):
-            length = 120 * len(list(held))
+        track = symusic.Track(label)
+        time = 0
+        for name, repeats in groupby(whole_sixteenths[voice::VOICES]):
+            duration = _TICKS_PER_SIXTEENTH * len(list(repeats))
             if name != REST:
-                track.notes.append(symusic.Note(time, length, int(name.removeprefix("Pitch_")), 80))
-            time += length
+                track.notes.append(symusic.Note(time, duration, int(name.removeprefix("Pitch_")), _CHORALE_VELOCITY))
+            time += duration
         score.tracks.append(track)
     return score

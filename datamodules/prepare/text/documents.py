@@ -7,7 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,20 +19,21 @@ from ..sources import suffix_of, text_encoding
 KINDS = ".txt, .md, .jsonl or .parquet"
 PIECE_CHARACTERS = 1 << 16
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
-# Tokenizers start a new word before the last blank in front of it, so a cut there changes no token.
+# Matches up to the whitespace before the last word. Tokenizers join that to the word, so a cut there changes no token.
 _LAST_WORD_START = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
 
+#: A document is streamed as pieces of text.
 Document = Iterator[str]
 
 
 def is_text_file(name: str) -> bool:
-    """Whether a file met in a folder is taken. A plain .json there is more often metadata than a corpus."""
+    """Returns whether to take a file that is found in a folder. A plain .json there is usually metadata."""
     known = suffix_of(name) in (".txt", ".md", ".parquet", *_JSON_LINES)
     return known and not name.lower().endswith(".json")
 
 
 def read_pieces(name: str, encoding: str, text_field: str) -> Iterator[tuple[str, bool]]:
-    """Pieces of a file's text, each with whether it begins a document. A text file is one document."""
+    """Yields each piece of a file's text, and whether it begins a document. A plain text file is one document."""
     try:
         for document in _documents(name, encoding, text_field):
             for number, piece in enumerate(document):
@@ -41,9 +42,10 @@ def read_pieces(name: str, encoding: str, text_field: str) -> Iterator[tuple[str
                     raise UnicodeError("it has NUL characters")
                 yield piece, number == 0
     except UnicodeError as error:
+        cause = error.reason if isinstance(error, UnicodeDecodeError) else error
         raise UserError(
-            f"{name} is not {encoding} text ({getattr(error, 'reason', error)}). Give its encoding with --encoding "
-            "(--data.encoding in fit), such as cp1252 or utf-16."
+            f"{name} is not {encoding} text ({cause}). Give its encoding, such as cp1252 or utf-16, with --encoding "
+            "in prepare or --data.encoding in fit."
         ) from error
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         raise UserError(f"Cannot read {name}: {first_line(error)}.") from error
@@ -68,6 +70,7 @@ def _documents(name: str, encoding: str, text_field: str) -> Iterator[Document]:
 
 
 def _pieces(file: IO[str]) -> Document:
+    """Yields a text in pieces of about PIECE_CHARACTERS, cut between words."""
     rest = ""
     while chunk := file.read(PIECE_CHARACTERS):
         rest += chunk
@@ -80,7 +83,8 @@ def _pieces(file: IO[str]) -> Document:
         yield rest
 
 
-def _field(names: Iterable[str], text_field: str, where: str) -> str:
+def _find_field(names: Iterable[str], text_field: str, where: str) -> str:
+    """Returns the one of ``names`` that is ``text_field``, if need be in another letter case."""
     names = list(names)
     if text_field in names:
         return text_field
@@ -99,11 +103,11 @@ def _json_texts(file: IO[str], name: str, text_field: str) -> Iterator[str]:
             continue
         where = f"Line {number} of {name}"
         try:
-            record: Any = json.loads(line)
+            record = json.loads(line)
         except ValueError as error:
             raise UserError(f"{where} is not JSON ({first_line(error)}). Give one JSON object a line.") from error
         require(isinstance(record, dict), f"{where} is not a JSON object. Give one JSON object a line.")
-        text = record[_field(record, text_field, where)]
+        text = record[_find_field(record, text_field, where)]
         require(isinstance(text, str | None), f"{where}: {text_field!r} is not text. Name another with --text_field.")
         if text:
             # Scraped JSON has halves of surrogate pairs, which no encoding can store.
@@ -112,7 +116,7 @@ def _json_texts(file: IO[str], name: str, text_field: str) -> Iterator[str]:
 
 def _parquet_texts(file: IO[bytes], name: str, text_field: str) -> Iterator[str]:
     table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    column = _field(table.schema_arrow.names, text_field, name)
+    column = _find_field(table.schema_arrow.names, text_field, name)
     for batch in table.iter_batches(256, columns=[column]):
         for text in batch.column(0).to_pylist():
             require(isinstance(text, str | None), f"{name}: {column!r} is not text. Name another with --text_field.")
