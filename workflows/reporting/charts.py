@@ -1,88 +1,142 @@
-"""A line chart as inline SVG. Labels are HTML beside it, so that they keep their size on a phone."""
+"""Draws the report's line charts with matplotlib, as inline SVG that is sized for a phone's column.
 
+A metric's name goes in an HTML caption, so it can wrap, and matplotlib never sees text that a user wrote.
+"""
+
+import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import TYPE_CHECKING, NamedTuple
 
-_MOST_POINTS = 600
-_TICKS = 5
-_DOTS_UP_TO = 40
-COLORS = 8
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# These colors and the gray read well on both a light and a dark page.
+_RUN_COLORS = ("#2b7bd6", "#d9700f", "#1f9d61", "#d1478c", "#8a63d2", "#a08a00", "#169ba8", "#d6453d")
+_GRAY = "#808080"
+_STYLE = {
+    "figure.figsize": (4.8, 2.8),
+    "figure.subplot.left": 0.17,
+    "figure.subplot.right": 0.96,
+    "figure.subplot.bottom": 0.12,
+    "figure.subplot.top": 0.96,
+    "font.size": 11.5,
+    "axes.edgecolor": _GRAY,
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": _GRAY,
+    "grid.alpha": 0.25,
+    "xtick.labelcolor": _GRAY,
+    "ytick.labelcolor": _GRAY,
+    "xtick.bottom": False,
+    "ytick.left": False,
+    "svg.fonttype": "none",  # text stays text
+    "svg.hashsalt": "litrig",  # the same runs give the same page
+}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+_MAX_POINTS = 600
+_MAX_POINTS_WITH_MARKERS = 40
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
 
 
 @dataclass
 class Curve:
-    run_number: int
-    points: list[tuple[float, float]]
-    restarts: Sequence[int]
-    #: The name of the trivial rule, for a curve that is not the model's.
+    run_index: int
+    points: list[Point]
+    #: The steps at which the run was resumed.
+    restarts: Sequence[int] = ()
+    #: The baseline's name, for a curve that is not the model's.
     baseline: str | None = None
 
 
-def number(value: float) -> str:
+def color_of(run_index: int) -> str:
+    return _RUN_COLORS[run_index % len(_RUN_COLORS)]
+
+
+def chart_html(title: str, curves: Sequence[Curve], last_step: int) -> str:
+    """Returns a <figure> of the curves, with a caption that gives the latest value of each run."""
+    values = [point.value for curve in curves for point in curve.points]
+    # Perplexity, or a loss that diverged, would flatten everything else on a linear axis.
+    is_log = min(values) > 0 and max(values) > 1000 * min(values)
+    name = escape(title) + (" (log scale)" if is_log else "")
+    latest = " ".join(
+        f'<b style="color: {color_of(curve.run_index)}">{_short_number(curve.points[-1].value)}</b>'
+        for curve in curves
+        if not curve.baseline
+    )
+    return (
+        f"<figure><figcaption><span>{name}</span> {latest}</figcaption>"
+        f'<div role="img" aria-label="{name} by step">{_svg(curves, last_step, is_log)}</div></figure>'
+    )
+
+
+def _svg(curves: Sequence[Curve], last_step: int, is_log: bool) -> str:
+    from matplotlib import style, ticker
+    from matplotlib.figure import Figure
+
+    # "default" sets the user's own matplotlibrc aside.
+    with style.context(["default", _STYLE]):
+        figure = Figure()
+        axes = figure.subplots()
+        for curve in curves:
+            _draw(axes, curve)
+        axes.set_xlim(0, last_step)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+        if is_log:
+            axes.set_yscale("log")
+            axes.minorticks_off()
+        else:
+            # In a narrower range, the labels' four digits would all be the same.
+            low, high = axes.get_ylim()
+            margin = max(0, 0.005 * abs(high) - (high - low)) / 2
+            axes.set_ylim(low - margin, high + margin)
+            axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(lambda value, _: _short_number(value))
+        file = io.StringIO()
+        figure.savefig(file, format="svg", transparent=True, metadata=_NO_METADATA)
+    # The XML declaration and the doctype before this tag have no place inside HTML.
+    return "<svg" + file.getvalue().partition("<svg")[2]
+
+
+def _draw(axes: "Axes", curve: Curve) -> None:
+    color = color_of(curve.run_index)
+    steps, values = zip(*_thinned(curve.points), strict=True)
+    if curve.baseline:
+        # It starts at the left edge, so that a single validation also makes a line.
+        axes.plot([0, *steps], [values[0], *values], color=color, linestyle="dotted", linewidth=1)
+        axes.annotate(curve.baseline, (0, values[0]), (3, 2), textcoords="offset points", color=color, size="small")
+        return
+    marker = "o" if len(steps) <= _MAX_POINTS_WITH_MARKERS else ""
+    axes.plot(steps, values, color=color, marker=marker, markersize=3.5, clip_on=False)
+    for step in curve.restarts:
+        axes.axvline(step, color=color, linestyle="dashed", linewidth=1, alpha=0.7)
+
+
+def _thinned(points: list[Point]) -> list[Point]:
+    """Keeps the lowest and the highest point of each stretch, so that a long run stays small and shows its spikes."""
+    if len(points) <= _MAX_POINTS:
+        return points
+    size = math.ceil(2 * len(points) / _MAX_POINTS)
+    kept = {points[0], points[-1]}
+    for start in range(0, len(points), size):
+        stretch = points[start : start + size]
+        kept |= {min(stretch, key=lambda point: point.value), max(stretch, key=lambda point: point.value)}
+    return sorted(kept)
+
+
+def _short_number(value: float) -> str:
+    """Formats four significant digits, as in 0.001234 or 12.5k."""
     for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if unit <= abs(value) < 1000 * unit:
             return f"{value / unit:.4g}{suffix}"
     return f"{value:.4g}"
-
-
-def _ticks(low: float, high: float, whole: bool = False) -> list[float]:
-    rough = (high - low) / _TICKS
-    unit = 10 ** math.floor(math.log10(rough))
-    spacing = max(whole, next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough))
-    return [spacing * index for index in range(math.ceil(low / spacing), math.floor(high / spacing) + 1)]
-
-
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Keep each stretch's lowest and highest point, so that a spike is never averaged away."""
-    if len(points) <= _MOST_POINTS:
-        return points
-    size = math.ceil(2 * len(points) / _MOST_POINTS)
-    kept = {points[0], points[-1]}
-    for start in range(0, len(points), size):
-        stretch = points[start : start + size]
-        kept |= {min(stretch, key=lambda point: point[1]), max(stretch, key=lambda point: point[1])}
-    return sorted(kept)
-
-
-def chart(title: str, curves: Sequence[Curve], last_step: int) -> str:
-    values = [value for curve in curves for _, value in curve.points]
-    # Perplexity, or a loss that diverged, would flatten everything else on a linear axis.
-    logarithmic = min(values) > 0 and max(values) > 1000 * min(values)
-    scale = math.log10 if logarithmic else float
-    low, high = scale(min(values)), scale(max(values))
-    margin = max(0.05 * (high - low), 1e-3 * abs(high)) or 1.0
-    low, high = low - margin, high + margin
-
-    def x(step: float) -> str:
-        return f"{100 * step / last_step:.2f}"
-
-    def y(scaled: float) -> str:
-        return f"{100 * (high - scaled) / (high - low):.2f}"
-
-    shapes, labels, latest = [], [], []
-    for tick in _ticks(low, high, whole=logarithmic):
-        shapes.append(f'<path class="grid" d="M0 {y(tick)}H100"/>')
-        labels.append(f'<span class="y" style="top:{y(tick)}%">{number(10**tick if logarithmic else tick)}</span>')
-    labels += [f'<span class="x" style="left:{x(t)}%">{number(t)}</span>' for t in _ticks(0, last_step, whole=True)]
-    for curve in curves:
-        color = f"c{curve.run_number % COLORS}"
-        places = [f"{x(step)} {y(scale(value))}" for step, value in _thinned(curve.points)]
-        if curve.baseline:
-            # From the left edge, so that a single validation also makes a line.
-            level = y(scale(curve.points[0][1]))
-            shapes.append(f'<path class="baseline {color}" d="M0 {level}L{"L".join(places)}"/>')
-            labels.append(f'<span class="rule {color}" style="top:{level}%">{curve.baseline}</span>')
-            continue
-        shapes += [f'<path class="restart {color}" d="M{x(step)} 0V100"/>' for step in curve.restarts]
-        shapes.append(f'<path class="line {color}" d="M{"L".join(places)}"/>')
-        if len(places) <= _DOTS_UP_TO:
-            shapes.append(f'<path class="dots {color}" d="{"".join(f"M{place}h0" for place in places)}"/>')
-        latest.append(f'<b class="{color}">{number(curve.points[-1][1])}</b>')
-    name = escape(title) + (" (log scale)" if logarithmic else "")
-    return (
-        f'<figure><figcaption><span>{name}</span> {" ".join(latest)}</figcaption><div class="plot">'
-        f'<svg viewBox="0 0 100 100" preserveAspectRatio="none" role="img" aria-label="{name} by step">'
-        f"{''.join(shapes)}</svg>{''.join(labels)}</div></figure>"
-    )
