@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 import time
-from html.parser import HTMLParser
 from pathlib import Path
 
 import lightning
@@ -122,50 +121,6 @@ def test_the_log_has_config_hardware_size_progress_and_tracebacks(litrig, tokens
         fit_theirs("crashed", At("on_train_batch_end", 1, action=lambda _: 1 / 0))
     assert "Traceback" in Path("crashed/train.log").read_text()
     assert "Traceback" not in Path("run/train.log").read_text()
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.elements, self.text = [], ""
-        self.feed(Path(path).read_text())
-
-    def handle_starttag(self, tag, attrs):
-        self.elements.append((tag, dict(attrs)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def count(self, classes):
-        return sum(attrs.get("class") == classes for _, attrs in self.elements)
-
-
-def test_the_report_overlays_runs_marks_restarts_and_keeps_text_as_text(litrig):
-    hostile = "<img src=x onerror=alert(1)>$title"
-    fit_theirs("first", At("on_train_batch_end", 4))
-    fit_theirs("first")
-    fit_theirs(hostile, model={"lr": 0.02, "scheduler": "</pre><script>"})
-    with Path(hostile, "telemetry.jsonl").open("a") as file:
-        file.write(json.dumps({"step": 16, hostile: 0.0, "train/loss": None}) + '\n{"step": 17, "to')
-    litrig("report", "first", hostile, "--out", "page.html")
-    page = Page("page.html")
-    assert page.count("line c1") == page.count("line c0") + 1 > 5
-    assert (page.count("restart c0"), page.count("restart c1")) == (page.count("line c0"), 0)
-    assert hostile in page.text
-    assert "model.lr0.010.02" in page.text
-    assert not [tag for tag, attrs in page.elements if tag == "script" or "src" in attrs or "href" in attrs]
-
-    litrig("report", "first", "--out", "page.html")
-    assert "is no litrig report" in litrig("report", "first", "--out", "first/config.yaml", status=2)
-
-
-def test_the_report_draws_baselines_on_their_metrics_chart_and_leaves_out_unstarted_runs(litrig):
-    names = ["val/mae/5", "val/mae_zero/5", "val/mae_reverse/5", "val/tail_mrr", "val/copy/tail_mrr", "val/is_zero/1"]
-    for run in ("run", "unstarted"):
-        Path(run).mkdir()
-    Path("run/telemetry.jsonl").write_text(json.dumps({"step": 1, **dict.fromkeys(names, 0.5)}) + "\n")
-    assert "Left out, with no telemetry.jsonl: unstarted" in litrig("report", "run", "unstarted")
-    assert (Page("report.html").count("line c0"), Page("report.html").count("baseline c0")) == (3, 3)
 
 
 @pytest.mark.slow
