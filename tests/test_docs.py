@@ -2,12 +2,15 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.inputs import synthetic_text
-from tests.processes import ROOT
+from tests.processes import ROOT, Command
+from tests.workflows.own_project import python_examples, write_table
 
 
 def test_the_readmes_commands(litrig):
@@ -18,11 +21,33 @@ def test_the_readmes_commands(litrig):
     assert printed[-1].startswith("ROMEO:")
 
 
-@pytest.mark.parametrize(("page", "runs"), [("python", ["demo", "line"]), ("adding-a-model", ["bigram"])])
-def test_the_python_examples(page, runs):
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL):
+def test_the_python_examples():
+    for example in python_examples("python"):
         exec(example, {"__name__": "example"})
-    assert [path.parts[1] for path in sorted(Path().glob("runs/*/checkpoints/last.ckpt"))] == runs
+    assert [path.parts[1] for path in sorted(Path().glob("runs/*/checkpoints/last.ckpt"))] == ["demo", "line"]
+
+
+def test_adding_a_model_with_each_command_in_a_new_process():
+    for example in python_examples("adding-a-model"):
+        if file := re.match(r"# (\w+\.py)\n", example):
+            Path(file[1]).write_text(example)
+    write_table("table.csv")
+    commands = re.findall(r"^    litrig (.*)$", (ROOT / "docs" / "adding-a-model.md").read_text(), re.MULTILINE)
+    printed = []
+    for line in commands:
+        command = Command(shlex.split(line), "log")
+        assert command.wait() == 0, command.text
+        printed.append(command.text)
+    _, generated, _, validated, exported = printed
+    assert len(generated.partition("\nThe ")[2]) == 51
+    assert float(re.search(r"val/loss +(\S+)", validated)[1]) < 0.01
+    assert "inputs.json" in exported
+
+
+def test_adding_a_model_in_a_notebook():
+    bigram, training, _ = python_examples("adding-a-model")
+    Path("cells.py").write_text(bigram + training.replace("from bigram import Bigram", ""))
+    assert subprocess.check_output([sys.executable, "cells.py"], text=True).startswith("The ")
 
 
 @pytest.mark.slow

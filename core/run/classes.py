@@ -98,9 +98,22 @@ def class_in_config(config: dict[str, Any], section: str) -> str | None:
     return path if isinstance(path, str) else None
 
 
+def path_in_config(config: dict[str, Any], section: str, saved_path: str) -> str | None:
+    """Returns the path by which a run's config.yaml imports the class that its checkpoint names, if it has one.
+
+    The two paths differ where a package exports the class, or where the class has moved out of a script.
+    """
+    path = class_in_config(config, section)
+    return path if path and class_name(path) == class_name(saved_path) and not path.startswith("__main__.") else None
+
+
 @contextlib.contextmanager
 def model_named(path: str | None) -> Iterator[None]:
-    """Tells :func:`find_model_class` which class the command gave as ``--model``."""
+    """Imports the class that a command gives as ``--model``, and has :func:`find_model_class` return it."""
+    if path:
+        from lightning import LightningModule
+
+        import_class(path, LightningModule)
     token = _model_in_command.set(path)
     try:
         yield
@@ -108,27 +121,29 @@ def model_named(path: str | None) -> Iterator[None]:
         _model_in_command.reset(token)
 
 
-def find_model_class(saved_path: str, run: StrPath) -> "type[LightningModule]":
-    """Returns the class of the model in ``run``, whose checkpoint says that it is ``saved_path``."""
+def find_model_class(saved_path: str, run: StrPath | None = None) -> "type[LightningModule] | None":
+    """Returns the class that a checkpoint of ``run`` names as ``saved_path``; None if nothing allows its import."""
     from lightning import LightningModule
 
     if in_command := _model_in_command.get():
         require(
             not saved_path or class_name(in_command) == class_name(saved_path),
-            f"{run} was made by {saved_path}, not by --model {in_command}.",
+            f"This model is a {saved_path}, and --model names {in_command}. Give the class that it was trained with.",
         )
         return import_class(in_command, LightningModule)
     if known := known_class(saved_path, LightningModule):
         return known
-    # The two paths differ where a package exports the class, or where it has moved out of a script.
-    in_config = class_in_config(local_config(run), "model") or ""
-    if in_config and class_name(in_config) == class_name(saved_path) and not in_config.startswith("__main__."):
-        return import_class(in_config, LightningModule)
-    raise UserError(
-        f"{run} was made by {saved_path or 'a module that it does not name'}, which is not one of litrig's models. "
-        f"{why_not_imported(saved_path)} Name it on the command line with `--model MODULE.CLASS`. In Python, import "
-        "it first, or pass it: litrig.workflows.load(run, model_class)."
-    )
+    in_config = path_in_config(local_config(run), "model", saved_path) if run else None
+    return import_class(in_config, LightningModule) if in_config else None
+
+
+def import_runs_model(run: StrPath) -> None:
+    """Imports the model's class that a local run folder's config.yaml names, if it can be imported from here."""
+    from lightning import LightningModule
+
+    with contextlib.suppress(UserError):
+        if path := class_in_config(local_config(run), "model"):
+            import_class(path, LightningModule)
 
 
 def why_not_imported(saved_path: str) -> str:

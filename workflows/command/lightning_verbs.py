@@ -13,7 +13,7 @@ from lightning import LightningModule
 from ...core.errors import UserError, require
 from ...core.messages import show
 from ...core.options import spelled_as
-from ...core.run.classes import local_config, search_working_folder
+from ...core.run.classes import import_class, local_config, search_working_folder
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.reading import newest_intact
 from ..weights.trained import open_trained
@@ -23,6 +23,7 @@ from .lightning_cli import Metrics, Result, RigCLI
 from .preset_files import find_config, is_inline
 from .python_options import PythonOptions
 from .saved_config import saved_config
+from .signatures import our_classes
 
 _NEEDLESS_WARNINGS = (".*LeafSpec.*", "The number of training batches", "Couldn't infer the batch indices")
 
@@ -84,6 +85,7 @@ def _lightning_quietened() -> Iterator[None]:
 def run_verb(verb: str, args: list[str], python_options: PythonOptions | None = None) -> Result:
     """Runs a verb on LightningCLI's arguments, among which ``--config`` may name a preset."""
     search_working_folder()
+    our_classes("data")  # imports them, so that a bare name such as TokenFiles is found
     if verb != "fit" and args and not args[0].startswith("-"):
         args = ["--run_dir", *args]
     args = _with_presets_as_files(args)
@@ -99,6 +101,10 @@ def run_verb(verb: str, args: list[str], python_options: PythonOptions | None = 
     else:
         ckpt_path = last_value(typed, "ckpt_path")
         require(run_dir or ckpt_path, f"Give --run_dir, the run to {verb}.")
+        if model_path := last_value(options, "model.class_path"):
+            # An export may need its class to be read. If this fails, the parser says why.
+            with contextlib.suppress(UserError):
+                import_class(model_path, LightningModule)
         trained = open_trained(_chosen_checkpoint(run_dir, ckpt_path))
         if saved := saved_config(trained, options, local_config(run_dir) if run_dir else {}):
             args = ["--config", json.dumps(saved), *args]

@@ -178,7 +178,7 @@ def _wrong_value(cls: type, name: str, option: Option) -> str | None:
 def _accepts(annotation: object, value: object) -> bool:
     parser = ArgumentParser(exit_on_error=False)
     try:
-        parser.add_argument("--value", type=annotation)
+        parser.add_argument("value", type=annotation)
     except ValueError:  # a type that the parser does not check
         return True
     try:

@@ -33,14 +33,14 @@ _UNKNOWN = inspect.Parameter("unknown", inspect.Parameter.KEYWORD_ONLY, annotati
 def require_safe(section: str, cls: type, arguments: Mapping[str, Any], source: str) -> None:
     """Refuses arguments from the checkpoint ``source`` that would make the parser run code of the file's choosing."""
     for name, value in arguments.items():
-        for refused in refused_names(cls, name, value):
+        for refused in _refused_names(cls, name, value):
             raise UserError(
                 f"{source} names {refused!r} for --{section}.{name}. litrig imports nothing that only a checkpoint "
                 f"names. If you trust it, give --{section}.{name} yourself."
             )
 
 
-def refused_names(cls: type, name: str, value: object) -> Iterator[str]:
+def _refused_names(cls: type, name: str, value: object) -> Iterator[str]:
     """Yields what one argument of a class names and may not."""
     yield from _refused_in(value, parameters_of(cls).get(name, _UNKNOWN))
 
@@ -86,7 +86,7 @@ def _refused_in_spec(spec: Mapping[str, Any], parameter: inspect.Parameter) -> I
     for key, content in spec.items():
         if key in ("init_args", "dict_kwargs") and isinstance(content, Mapping):
             for name, value in content.items():
-                yield from refused_names(cls, name, value)
+                yield from _refused_names(cls, name, value)
         elif key != "class_path" and content is not None:
             yield str(content)
 

@@ -3,6 +3,7 @@
 The parser imports every class that a config names, so each is checked here first. ``core.run.classes`` has the rule.
 """
 
+import contextlib
 import inspect
 import json
 from collections.abc import Sequence
@@ -10,10 +11,10 @@ from typing import Any
 
 from ...core.errors import UserError
 from ...core.run.checkpoint import Checkpoint, class_name, class_path, is_our_model, model_info, own_settings
-from ...core.run.classes import class_in_config, import_class, known_class, why_not_imported
+from ...core.run.classes import class_in_config, import_class, known_class, path_in_config, why_not_imported
 from ..weights.trained import Trained
 from .command_line import Option, last_value
-from .safe_arguments import refused_names, require_safe
+from .safe_arguments import require_safe
 from .signatures import BASE_CLASSES, accepted_options, our_classes, parameters_of
 
 Config = dict[str, Any]
@@ -73,7 +74,7 @@ def _checked_section(
     """Returns ``{section: its class and arguments}``, or nothing where the command replaces the whole section."""
     saved_path = class_in_config(recorded, section) or ""
     in_command = last_value(command, f"{section}.class_path")
-    path = _allowed_path(section, saved_path, in_command, class_in_config(run_config, section))
+    path = _allowed_path(section, saved_path, in_command, run_config)
     if path is None and in_command:
         return {}
     if path is None:
@@ -81,33 +82,40 @@ def _checked_section(
             f"{source} names {saved_path!r} as its {section}, which is no {BASE_CLASSES[section].__name__} of "
             f"litrig's. {why_not_imported(saved_path)} If you trust it, give it yourself as --{section} MODULE.CLASS."
         )
-    cls: type = import_class(path, BASE_CLASSES[section])
-    replaced = {option.name.removesuffix(".class_path") for option in command}
+    saved_class: type = import_class(path, BASE_CLASSES[section])
+    # The parser hands on the saved arguments to a class that the command names instead, if it takes them.
+    used_class = saved_class
+    with contextlib.suppress(UserError):  # the parser will say what is wrong with it
+        used_class = import_class(in_command or path, BASE_CLASSES[section])
+    handed_on = accepted_options(used_class)
     # A subclass's hyperparameters include what it passes to its base, which is no argument of its own.
-    fixed_by_subclass = parameters_of(cls).keys() - accepted_options(cls)
+    fixed_by_subclass = parameters_of(saved_class).keys() - accepted_options(saved_class)
 
     spec: Config = {"class_path": path}
     for key in ("init_args", "dict_kwargs"):
         users_own = _arguments(run_config, section, key)
-        arguments = {}
         for name, value in _arguments(recorded, section, key).items():
-            is_refused = value != users_own.get(name) and any(True for _ in refused_names(cls, name, value))
-            if is_refused and f"{section}.{name}" not in replaced:
-                require_safe(section, cls, {name: value}, source)
-            if not is_refused and name not in fixed_by_subclass:
-                arguments[name] = value
-        if arguments:
-            spec[key] = arguments
+            if name in fixed_by_subclass or _is_replaced(f"{section}.{name}", value, command):
+                continue
+            if value != users_own.get(name):
+                require_safe(section, saved_class, {name: value}, source)
+                if name in handed_on:
+                    require_safe(section, used_class, {name: value}, source)
+            spec.setdefault(key, {})[name] = value
     return {section: spec}
 
 
-def _allowed_path(section: str, saved_path: str, in_command: str | None, in_run_config: str | None) -> str | None:
+def _is_replaced(name: str, saved: object, command: Sequence[Option]) -> bool:
+    """Returns whether the command gives an argument anew. Naming the saved class again keeps that class's arguments."""
+    given = last_value(command, f"{name}.class_path") or last_value(command, name)
+    saved_path = saved.get("class_path") if isinstance(saved, dict) else None
+    return given is not None and given != saved_path
+
+
+def _allowed_path(section: str, saved_path: str, in_command: str | None, run_config: Config) -> str | None:
     """Returns the path by which to import the checkpoint's class, or None if nothing allows that."""
     # The user's path may differ from the saved one, since a class can move, such as out of a script.
     if in_command and class_name(in_command) == class_name(saved_path):
         return in_command
     known: type | None = known_class(saved_path, BASE_CLASSES[section])
-    if known:
-        return class_path(known)
-    is_same_class = in_run_config and class_name(in_run_config) == class_name(saved_path)
-    return in_run_config if is_same_class and not str(in_run_config).startswith("__main__.") else None
+    return class_path(known) if known else path_in_config(run_config, section, saved_path)

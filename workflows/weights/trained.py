@@ -12,12 +12,12 @@ from ...core.errors import UserError, require
 from ...core.messages import say, warn
 from ...core.model_protocols import NamesInferenceVerb
 from ...core.run.checkpoint import AVERAGED, Checkpoint, model_info, own_settings, use_averaged
+from ...core.run.classes import find_model_class, why_not_imported
 from ...core.run.folder import RunFolder, StrPath, shown
 from ...core.run.reading import is_intact, newest_intact, read_checkpoint
 from ...core.tokenizer import Tokenizer
 from .export_folder import is_export, read_export
 from .hub_models import download
-from .model_classes import find_model_class
 
 Model = TypeVar("Model", bound=LightningModule)
 
@@ -91,13 +91,13 @@ def load(run: StrPath, model_class: type[LightningModule] | None = None) -> Ligh
     Args:
         run: A run folder, meaning its best checkpoint, else its last; a checkpoint file; an export; or
             hf://OWNER/REPO for an export on the Hub, and hf://OWNER/REPO/RUN for a backup.
-        model_class: The module's class. Needed only when it is not litrig's and has not been imported. It also
-            tells an editor the type of the result.
+        model_class: The module's class. Needed only when it is not litrig's, has not been imported, and is not in
+            the config.yaml of a local run folder. It also tells an editor the type of the result.
     """
     trained = open_trained(run, model_class)
     say(f"Using {trained}.")
     checkpoint = trained.checkpoint
-    model_class = model_class or _named_class(trained)
+    model_class = model_class or _named_class(trained, run)
     module = model_class(**own_settings(checkpoint.get("hyper_parameters", {})))
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
@@ -117,12 +117,13 @@ def load_for(task: str, run: StrPath, base_class: type[Model]) -> Model:
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _named_class(trained: Trained) -> type[LightningModule]:
+def _named_class(trained: Trained, run: StrPath) -> type[LightningModule]:
     class_path = model_info(trained.checkpoint).get("model_class", "")
-    found = find_model_class(class_path)
+    found = find_model_class(class_path, run)
     if found is None:
         raise UserError(
             f"{trained.name} was made by {class_path or 'a module that it does not name'}, which is not one of "
-            "litrig's models. In Python, pass the class: litrig.workflows.load(run, model_class)."
+            f"litrig's models. {why_not_imported(class_path)} On the command line, give `--model MODULE.CLASS`. "
+            "In Python, import it first, or pass the class: litrig.workflows.load(run, model_class)."
         )
     return found
