@@ -34,6 +34,8 @@ _ALIASES = {
 _TYPE_NAMES: dict[object, str] = {int: "a whole number", float: "a number", bool: "true or false"}
 #: LightningCLI's own options, which hold no value or take that of any class.
 _NOT_CHECKED = ("print_config", "optimizer", "lr_scheduler")
+#: Left out where the parser's own message is quoted. Nothing but that message's length depends on this wording.
+_BOILERPLATE = ("Does not validate against", "Subtypes:", "Errors:", "Expected a <class 'NoneType'>", "Given value")
 
 
 @contextlib.contextmanager
@@ -66,7 +68,8 @@ class MistakeFinder:
         for option in options:
             if mistake := self._check(option):
                 return mistake
-        parsers_own = " ".join(line.strip(" -") for line in str(error).splitlines())
+        lines = dict.fromkeys(line.strip(" -") for line in str(error).splitlines())
+        parsers_own = " ".join(line for line in lines if line and not line.startswith(_BOILERPLATE))
         return self._missing(options) or f"{parsers_own} (`litrig {self._verb} --help` lists the options.)"
 
     def _check(self, option: Option) -> str | None:
