@@ -9,6 +9,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+# litdata asks for torchvision, which the tests do not need and which would replace a CPU build of torch.
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps litdata
 	touch $@
 
 demo: install

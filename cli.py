@@ -16,7 +16,7 @@ from litrig import workflows
 from litrig.core import __version__, stop
 from litrig.core.errors import UserError, require
 from litrig.core.messages import show
-from litrig.core.run.classes import import_runs_model, model_named
+from litrig.core.run.classes import model_named
 from litrig.workflows.command.process import Parser, exit_status_of
 
 Verbs: TypeAlias = "argparse._SubParsersAction[Parser]"
@@ -233,7 +233,6 @@ def add_export(verbs: Verbs) -> None:
 
 
 def run_export(**options: Any) -> None:
-    import_runs_model(options["run"])  # for the files that the class adds to an export
     workflows.export(**options)
 
 

@@ -1,42 +1,43 @@
 """The only callback that saves.
 
-It saves as a step's first micro-batch is about to start. Only there are the step before, its validation and its
-epoch's end all done, with no gradient half accumulated.
+It saves between two batches, before anything of the next has happened. Only there are the step before, its validation
+and its epoch's end all done.
 """
 
-import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Timer
 
+from ..core import lightning_internals as internals
 from ..core.errors import RunError, require, require_positive
 from ..core.files import PARTIAL
-from ..core.lightning_internals import step_plateau_schedulers
-from ..core.messages import figure, log, say
-from ..core.run.checkpoint import RUN_STATE, BestScore, LoopPhase, stamp
+from ..core.lightning_internals import LoopHooks
+from ..core.messages import figure, log, say, warn
+from ..core.parallel.ranks import largest_over_ranks, on_any_rank, on_rank_zero
+from ..core.run.checkpoint import RUN_STATE, Checkpoint, LoopPhase, RunState, stamp
+from ..core.run.environment import environment
 from ..core.run.folder import RunFolder, StrPath, shown
-from ..core.steps import is_logged, opens_step
+from ..core.run.reading import with_plain_values
+from ..core.steps import is_logged, is_out_of_time, opens_step, steps_done
 from .checkpoint_io import write_failure
-from .resume import checkpoint_files as files
-from .resume.ranks import largest_over_ranks, on_rank_zero
-from .resume.settings import environment
-from .resume.start import Resume, limits, staged_start
-from .watch.fit_tracker import current_shard, loss_of
-from .watch.fresh_metrics import FreshMetrics
-from .watch.monitors import best_mode, require_logged
+from .resume import checkpoint_files, train_end
+from .resume.best import Best
+from .resume.divergence import DivergenceCheck
+from .resume.fit_state import FitState
+from .resume.obstacles import obstacles
+from .resume.rank_states import add_rank_states
+from .resume.start import Start, limits
+from .watch.fit_tracker import current_shard
+from .watch.fresh_metrics import as_numbers
+from .watch.monitors import best_mode
 
 
-def _is_out_of_time(trainer: Trainer) -> bool:
-    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
-    return any((timer.time_remaining() or 1) <= 0 for timer in timers)
-
-
-class Checkpointing(Callback):
+class Checkpointing(Callback, LoopHooks):
     """Keeps RUN/checkpoints: last.ckpt, best.ckpt and the older step-N.ckpt. A run always saves at its end.
 
     Args:
@@ -69,209 +70,301 @@ class Checkpointing(Callback):
         require_positive("checkpoint.", every_n_steps=every_n_steps, every_n_epochs=every_n_epochs)
         require(keep_last > 0 or keep_last == -1, "--checkpoint.keep_last must be above 0, or -1 to keep all.")
         self.run = RunFolder(run_dir)
-        self.every_minutes, self.every_n_steps, self.every_n_epochs = every_minutes, every_n_steps, every_n_epochs
-        self.keep_last, self.monitor, self.allow_changes = keep_last, monitor, allow_changes
-        self.mode = best_mode("checkpoint", monitor, mode)
+        self.every_minutes = every_minutes
+        self.every_n_steps = every_n_steps
+        self.every_n_epochs = every_n_epochs
         self.every_shard = every_shard
+        self.keep_last = keep_last
+        self.monitor = monitor
+        self.mode = best_mode("checkpoint", monitor, mode)
+        self.allow_changes = allow_changes
         self.start_from = None if start_from is None else Path(start_from).expanduser()
+        #: The ckpt_path of a fit that is given none.
+        self.default_path: str | None = None
+        self.state = FitState()
+        self._has_finished_a_fit = False
         self._reset()
 
     def _reset(self) -> None:
-        self._resume = Resume(self.run, self.allow_changes, self.start_from)
-        self._best: BestScore | None = None
-        self._best_is_unsaved = self._has_trained = self._in_resumed_epoch = False
-        self._loss_sum: Any = 0.0
+        self.start = Start(self.run, self.allow_changes, self.start_from)
+        self.best = Best(self.monitor, self.mode)
+        self._divergence = DivergenceCheck(self.run)
+        self._has_trained = False
+        self._run_id: str | None = None
+        self._known_feed: object = None
         self._shard: str | None = None
-        self._before_epoch_end: FreshMetrics | None = None
-        self._saved_step, self._saved_at = 0, time.monotonic()
-        self._state_to_save: dict[str, Any] = {}
+        self._after_end_hooks: Callable[[], None] | None = None
+        self._saved_batches = 0
+        self._saved_step = 0
+        self._saved_at = time.monotonic()
 
     @property
     def state_key(self) -> str:
         return RUN_STATE
 
+    def loop_hooks(self) -> list[LoopHooks]:
+        return [self.start, self.state, self]
+
     def resume_path(self) -> str | None:
-        """What to give Lightning as ``ckpt_path``."""
+        """Returns what to give Lightning as ``ckpt_path``."""
         if self.start_from is not None:
-            return str(staged_start(self.run))
+            return str(self.start_from)
         return str(self.run.last) if self.run.all_checkpoints() else None
 
-    def state_dict(self) -> dict[str, Any]:
-        # Empty in a checkpoint that someone else saves, whose place in the loop we do not know.
-        return self._state_to_save
+    # The start of a fit, in order.
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        stamp(checkpoint, pl_module)
+    def choose_checkpoint(self, trainer: Trainer, requested: str | None) -> str | None:
+        if internals.is_tuning(trainer):
+            return None  # on every start, the Tuner searches from the same first weights
+        return self.default_path or requested if requested in (None, "last") else requested
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
+            internals.add_loop_hooks(trainer)
             self._reset()
-            self._resume.choose(trainer, pl_module)
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit":
-            self._resume.loaded(trainer, checkpoint)
+    def on_checkpoint_read(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        self.start.check_shapes(trainer)
+        self.best.load(trainer, checkpoint)
+        self._end_epoch = checkpoint.get("epoch", 0)
+        if trainer.strategy.restore_checkpoint_after_setup:
+            self._optimizers_built(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._resume.optimizers_built(trainer, pl_module)
+        if not trainer.strategy.restore_checkpoint_after_setup:
+            self._optimizers_built(trainer)
+
+    def _optimizers_built(self, trainer: Trainer) -> None:
+        start = self.start
+        start.optimizers_built(trainer, may_start_over=self._has_finished_a_fit)
+        self.state.is_same_command = start.is_same_command(trainer)
+        self.state.optimizers_built(trainer, start.checkpoint)
+        start.checkpoint = {}
+        # Early stopping may have asked for a stop that min_epochs has held off so far.
+        if start.saved.get("stopped_early") and self.state.is_same_command:
+            trainer.should_stop = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        resume = self._resume
-        resume.training_starts(trainer, pl_module)
-        self._has_trained, self._in_resumed_epoch = True, bool(resume.saved)
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        self._best, self._run_id = resume.saved.get("best"), on_rank_zero(trainer, self.run.ensure_run_id)
+        start = self.start
+        self._record_loaders(trainer)
+        start.training_starts(trainer)
+        if trainer.is_global_zero:
+            for obstacle in obstacles(trainer):
+                warn(f"A resume of this run will not be exact. {obstacle}")
+        self._has_trained = True
+        self._note_save(trainer)
+        self._run_id = on_rank_zero(trainer, self.run.ensure_run_id)
         # Early stopping or a scheduler may read one of these before the next validation.
-        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in resume.saved.get("metrics", {}).items()})
-        if resume.rewound_to and resume.last_step is not None:
-            on_rank_zero(trainer, lambda: files.abandon_after(self.run, trainer.global_step))
+        saved_metrics = start.saved.get("metrics", {})
+        internals.latest_metrics(trainer).update({name: torch.tensor(value) for name, value in saved_metrics.items()})
+        if start.source and start.last_step is not None:
+            on_rank_zero(trainer, lambda: checkpoint_files.abandon_after(self.run, trainer.global_step))
         if not on_rank_zero(trainer, self.run.best.exists):
-            self._best = None
+            self.best.score = None
+        self.best.forget_if_incomparable(trainer)
+
+    def _record_loaders(self, trainer: Trainer) -> None:
+        feed = self.state.feed
+        if feed is not None and feed is not self._known_feed:
+            self._known_feed = feed
+            self.start.loaders_made(trainer, feed.loaders.flattened)
+
+    # While it trains.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._record_loaders(trainer)
+
+    def before_batch(self, trainer: Trainer) -> None:
+        batch_idx = internals.current_batch(trainer) + 1
+        if not opens_step(trainer, batch_idx):
+            if self.best.is_unsaved:  # Lightning's own schedule may validate in the middle of a step
+                self.save(trainer, "step")
+            return
+        is_overdue = self.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        has_bad_loss = is_logged(trainer, steps_done(trainer)) and self._divergence.has_bad_loss()
+        is_overdue, has_bad_loss = map(bool, largest_over_ranks(trainer, is_overdue, has_bad_loss))
+        if has_bad_loss:
+            self._divergence.require_finite_weights(trainer)
+        every = self.every_n_steps
+        by_step = every and _step_count(trainer) // every > self._saved_step // every
+        by_epoch = self.every_n_epochs and batch_idx == 0 and trainer.current_epoch % self.every_n_epochs == 0
+        if is_overdue or by_step or by_epoch or self.best.is_unsaved or self.start.is_changed:
+            self.save(trainer, "step")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if not opens_step(trainer, batch_idx):
-            return
-        step = trainer.global_step
-        overdue = self.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.every_minutes
-        diverged = is_logged(trainer, step) and not math.isfinite(self._loss_sum)
-        overdue, diverged = map(bool, largest_over_ranks(trainer, overdue, diverged))
-        if diverged:
-            raise self._divergence(step)
-        by_step = self.every_n_steps and step % self.every_n_steps == 0
-        by_epoch = self.every_n_epochs and batch_idx == 0 and trainer.current_epoch % self.every_n_epochs == 0
-        shard = current_shard(trainer) if self.every_shard else None
-        by_shard, self._shard = shard != self._shard, shard
-        if overdue or by_step or by_epoch or by_shard or self._best_is_unsaved or self._resume.is_changed:
-            self.save(trainer, "step")
+        if self.every_shard and opens_step(trainer, batch_idx) and current_shard(trainer) != self._shard:
+            self._shard = current_shard(trainer)
+            self.save(trainer, "step", has_taken_batch=True)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        # Summed on the device, and read only at logged steps and before saves.
-        if (loss := loss_of(outputs)) is not None:
-            self._loss_sum = self._loss_sum + loss
-        if trainer.is_last_batch:
-            self._before_epoch_end = FreshMetrics(trainer)
+        self._divergence.add(outputs)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._resume.validation_starts()
+        self.best.validation_starts(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit":
-            return
-        metrics = trainer.callback_metrics
-        self._before_epoch_end = self._before_epoch_end and FreshMetrics(trainer)
-        require_logged("checkpoint", self.monitor, trainer)
-        name = self.monitor or next((name for name in ("val/loss", "val_loss") if name in metrics), None)
-        if name is None or trainer.sanity_checking:
-            return
-        value = trainer.strategy.broadcast(float(metrics[name]))
-        best = self._best["value"] if self._best and self._best["metric"] == [name, self.mode] else None
-        if math.isfinite(value) and (best is None or (value < best if self.mode == "min" else value > best)):
-            self._best = {"metric": [name, self.mode], "value": value, "step": trainer.global_step}
-            self._best_is_unsaved = True
+        if trainer.state.fn == "fit":
+            self.best.validation_ends(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._before_epoch_end and trainer.is_global_zero:
-            self._resume.warn_of_epoch_means(trainer, self._before_epoch_end.changed(trainer))
-        self._before_epoch_end = None
-        if self._in_resumed_epoch and trainer.is_last_batch:
-            step_plateau_schedulers(trainer)
-        self._in_resumed_epoch = False
+        self.state.seed_hooks(trainer, "epoch end")
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
+        info = stamp(checkpoint, pl_module)
+        if self._run_id:
+            info["run_id"] = self._run_id
+
+    # The end of a fit.
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        out_of_time = _is_out_of_time(trainer)
-        stopped_early = trainer.should_stop and not largest_over_ranks(trainer, out_of_time)[0]
-        # Lightning counts an epoch that max_steps cut short as done; an extended run has to finish it.
-        whole = trainer.is_last_batch
-        self._write(trainer, "epoch" if whole else "step", trainer.current_epoch - (not whole), stopped_early)
+        out_of_time = on_any_rank(trainer, is_out_of_time(trainer))
+        stopped_early = trainer.should_stop and not out_of_time
+        # Lightning counts an epoch that was cut short as done; an extended run has to finish it.
+        is_cut_short = not trainer.is_last_batch and (
+            trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        )
+        phase: LoopPhase = "step" if is_cut_short else "epoch"
+        self._write(trainer, phase, trainer.current_epoch - is_cut_short, is_end=True)
         if trainer.is_global_zero:
             how = "Stopped early" if stopped_early else "Out of time" if out_of_time else "Finished"
-            best = self._best
-            told = f"; best {best['metric'][0]} {figure(best['value'])} at step {best['step']}" if best else ""
-            say(f"{how} at step {trainer.global_step}{told}. Checkpoints are in {shown(self.run.checkpoints)}.")
+            score = self.best.score
+            best = f"; best {score['metric'][0]} {figure(score['value'])} at step {score['step']}" if score else ""
+            say(f"{how} at step {steps_done(trainer)}{best}. Checkpoints are in {shown(self.run.checkpoints)}.")
+        self.state.seed_hooks(trainer, "train end")
+        self._after_end_hooks = train_end.watch_end_hooks(trainer, self.run)
+
+    def on_nothing_to_train(self, trainer: Trainer) -> None:
+        owes_hooks = not self.start.is_past_the_end(trainer) and train_end.owes_end_hooks(trainer, self.run)
+        if owes_hooks:
+            train_end.call_start_hooks(trainer)
+        if self.state.project:
+            self.state.project.first_epoch_begins()
+        self.state.restore_project(trainer)
+        if owes_hooks:
+            with internals.in_epoch(trainer, self._end_epoch):
+                self.state.seed_hooks(trainer, "train end")
+                self._after_end_hooks = train_end.watch_end_hooks(trainer, self.run)
+                train_end.call_end_hooks(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._has_trained and self._resume.loaded_step is not None:
+        if self._after_end_hooks:
+            self._after_end_hooks()
+            self._after_end_hooks = None
+        if not self._has_trained and self.start.loaded_step is not None:
             require(
-                self.start_from is None or self._resume.last_step is not None,
+                self.start_from is None or self.start.last_step is not None,
                 f"--ckpt_path {self.start_from} is of step {trainer.global_step}, so nothing is left to train. Raise "
                 "--trainer.max_steps to go on from it, or give it as --init_from to start anew from its weights.",
             )
             if trainer.is_global_zero:
-                say(f"The run in {self.run} is already finished, at step {trainer.global_step}. {self._cure(trainer)}")
-        # A later test() on this Trainer is to use the weights in memory.
+                say(
+                    f"The run in {self.run} is already finished, at step {steps_done(trainer)}. {self._advice(trainer)}"
+                )
+        # A later call on this Trainer goes on from the weights in memory, unless the checkpoint is of that later fit.
+        self.default_path = str(self.run.last) if self.start.is_past_the_end(trainer) else None
+        self.start_from = None
+        self._has_finished_a_fit = True
         trainer.ckpt_path = None
 
-    def _cure(self, trainer: Trainer) -> str:
-        if _is_out_of_time(trainer):
+    def _advice(self, trainer: Trainer) -> str:
+        if is_out_of_time(trainer):
             return "It has used up --trainer.max_time, which counts all its starts together. To go on, raise that."
-        if self._resume.saved.get("stopped_early"):
+        if self.start.saved.get("stopped_early"):
             return "It stopped early. To go on, raise both --early_stopping.patience and --trainer.max_steps."
         return "To extend it, raise --trainer.max_steps or --trainer.max_epochs."
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.state.end_fit()
+            if internals.is_tuning(trainer):
+                trainer.ckpt_path = self.default_path
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._has_trained and trainer.state.fn == "fit" and self.run.last.exists():
+        if trainer.state.fn != "fit":
+            return
+        if self.state.project:
+            self.state.project.undo_trainer_changes()
+        self.state.end_fit()
+        if self._has_trained and self.run.last.exists():
             # So that fit() on this same Trainer, as in a notebook, resumes.
-            self.start_from, trainer.ckpt_path = None, str(self.run.last)
+            self.start_from = None
+            self.default_path = trainer.ckpt_path = str(self.run.last)
 
-    def save(self, trainer: Trainer, place: LoopPhase) -> None:
-        """Save, on all ranks at once, unless nothing has happened since the last save."""
-        if trainer.global_step != self._saved_step or self._best_is_unsaved or self._resume.is_changed:
-            self._write(trainer, place, trainer.current_epoch)
+    # Saving.
 
-    def _write(self, trainer: Trainer, place: LoopPhase, epoch: int, stopped_early: bool = False) -> None:
-        step, resume, started = trainer.global_step, self._resume, time.monotonic()
-        trained = [weight.detach() for weight in trainer.lightning_module.parameters() if weight.requires_grad]
-        finite = math.isfinite(self._loss_sum) and math.isfinite(torch.nn.utils.get_total_norm(trained, math.inf))
-        if largest_over_ranks(trainer, not finite)[0]:
-            raise self._divergence(step)
-        self._state_to_save = {
-            "run_id": self._run_id,
-            "place": place,
-            "epoch": epoch,
-            "stopped_early": stopped_early,
-            "limits": limits(trainer),
-            "best": self._best,
-            "metrics": {name: float(value) for name, value in trainer.callback_metrics.items()},
-            "settings": resume.settings,
-            "environment": environment(trainer, trainer.lightning_module),
-            "changes": resume.changes,
-        }
+    def save(self, trainer: Trainer, place: LoopPhase, has_taken_batch: bool = False) -> None:
+        """Saves, on all ranks at once, unless nothing has happened since the last save."""
+        if internals.batches_done(trainer) != self._saved_batches or self.best.is_unsaved or self.start.is_changed:
+            self._write(trainer, place, trainer.current_epoch, has_taken_batch=has_taken_batch)
+
+    def _write(
+        self, trainer: Trainer, phase: LoopPhase, epoch: int, is_end: bool = False, has_taken_batch: bool = False
+    ) -> None:
+        started = time.monotonic()
+        self._divergence.require_finite_weights(trainer)
+        checkpoint = internals.dump_checkpoint(trainer)
+        checkpoint["callbacks"][RUN_STATE] = self._run_state(trainer, phase, epoch)
+        stamp(checkpoint, trainer.lightning_module).pop("run_id", None)
+        is_in_step = phase == "step" and not is_end and not opens_step(trainer, internals.current_batch(trainer) + 1)
+        is_epoch_over = is_end or (phase == "validation" and trainer.is_last_batch)
+        rank_state = self.state.save(trainer, is_epoch_over, is_in_step and not has_taken_batch)
+        if has_taken_batch:
+            rank_state.pop("feed", None)  # it is one batch ahead; Lightning's count has the place
+        checkpoint = with_plain_values(checkpoint)
+        add_rank_states(trainer, checkpoint, rank_state)
         incoming = self.run.checkpoints / f".incoming{PARTIAL}"
         failure: Exception | None = None
         try:
-            trainer.save_checkpoint(incoming, weights_only=False)
+            trainer.strategy.save_checkpoint(checkpoint, incoming)
+            internals.wait_for_checkpoint_writes(trainer)
         except (RunError, OSError) as error:
             failure = error
-            trainer.strategy.barrier()  # the one in save_checkpoint, at which the other ranks are waiting
-        finally:
-            self._state_to_save = {}
-        on_rank_zero(trainer, lambda: self._install(incoming, step, failure))
-        resume.last_step, resume.is_changed, self._best_is_unsaved = step, False, False
-        self._saved_step, self._saved_at = step, time.monotonic()
-        log(f"Saved step {step} in {self._saved_at - started:.2f} s.")
+        on_rank_zero(trainer, lambda: self._install(incoming, trainer.global_step, failure))
+        self.start.last_step = trainer.global_step
+        self.start.is_changed = False
+        self.best.is_unsaved = False
+        self._note_save(trainer)
+        log(f"Saved step {steps_done(trainer)} in {self._saved_at - started:.2f} s.")
+
+    def _run_state(self, trainer: Trainer, phase: LoopPhase, epoch: int) -> RunState:
+        return RunState(
+            run_id=str(self._run_id),
+            place=phase,
+            epoch=epoch,
+            stopped_early=trainer.should_stop and not on_any_rank(trainer, is_out_of_time(trainer)),
+            limits=limits(trainer),
+            best=self.best.score,
+            validation_sample=self.best.sample,
+            metrics=as_numbers(internals.latest_metrics(trainer)),
+            settings=self.start.settings,
+            environment=environment(trainer),
+            changes=self.start.changes,
+            are_ranks_alike=self.state.are_ranks_alike,
+        )
+
+    def _note_save(self, trainer: Trainer) -> None:
+        self._saved_batches = internals.batches_done(trainer)
+        self._saved_step = _step_count(trainer)
+        self._saved_at = time.monotonic()
 
     def _install(self, incoming: Path, step: int, failure: Exception | None) -> None:
-        previous = self._resume.last_step
+        previous = self.start.last_step
         try:
             if failure:
                 raise failure
             # Under a stock Trainer, Lightning's own writer neither syncs nor reports a refused write.
             with incoming.open("r+b") as file:
                 os.fsync(file.fileno())
-            files.install(self.run, incoming, None if previous == step else previous, self._best_is_unsaved)
-            files.prune(self.run, self.keep_last)
+            checkpoint_files.install(self.run, incoming, None if previous == step else previous, self.best.is_unsaved)
+            checkpoint_files.prune(self.run, self.keep_last)
         except OSError as error:
             raise write_failure(self.run.checkpoints, error) from error
         finally:
             incoming.unlink(missing_ok=True)
 
-    def _divergence(self, step: int) -> RunError:
-        opening = f"The loss or the weights stopped being finite by step {step}. Nothing since was saved."
-        if not self.run.all_checkpoints():
-            return RunError(f"{opening} Run again with a lower learning rate (--model.lr).")
-        return RunError(
-            f"{opening} To go on, add --allow_changes and a lower --model.lr. To go further back than last.ckpt, "
-            f"also give --ckpt_path one of the others in {shown(self.run.checkpoints)}."
-        )
+
+def _step_count(trainer: Trainer) -> int:
+    """Optimizer steps or, where a module steps the bare optimizer behind Lightning's back, batches."""
+    return trainer.global_step or steps_done(trainer)

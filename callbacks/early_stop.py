@@ -1,7 +1,9 @@
 """Early stopping, counted in validations."""
 
+import math
 from typing import Any, Literal
 
+import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
@@ -35,6 +37,11 @@ class EarlyStop(EarlyStopping):
         if trainer.state.fn == "fit":
             require_logged("early_stopping", self.monitor, trainer)
         super().on_validation_end(trainer, pl_module)
+
+    def forget_best(self) -> None:
+        """Starts counting anew, for scores that do not compare with the earlier ones."""
+        self.best_score = torch.tensor(math.inf if self.mode == "min" else -math.inf)
+        self.wait_count = 0
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Lightning's would put the saved patience over the one that was just given.

@@ -7,11 +7,11 @@ from lightning import LightningModule, Trainer
 from ..core.errors import require_positive
 from ..core.files import write_json
 from ..core.run.folder import RunFolder, StrPath
-from .watch.fit_tracker import Pulse
+from .watch.fit_tracker import FitTracker
 from .watch.optional_file import OptionalFile
 
 
-class Heartbeat(Pulse):
+class Heartbeat(FitTracker):
     """Writes the run's state from a thread of its own, so that ``litrig status`` can tell slow from stuck from dead.
 
     Args:

@@ -8,18 +8,18 @@ from lightning import LightningModule, Trainer
 from ..core.errors import Stopped, require, require_positive
 from ..core.hub import LAST, HubFolder, is_repo_id, reason
 from ..core.messages import say, warn
+from ..core.parallel.ranks import on_rank_zero
 from ..core.run.folder import RunFolder, StrPath
 from .backup.pull import Unreachable, open_repository, patiently, pull_if_later, read_remote
 from .backup.push import Uploader, holder_is_alive, second_writer
-from .resume.ranks import on_rank_zero
-from .watch.fit_tracker import Pulse
+from .watch.fit_tracker import FitTracker
 
 REPO_VARIABLE = "HF_REPO_ID"
 # With a checkpoint at hand there is no reason to wait for the Hub.
 _SHORT_PATIENCE_SECONDS = 3.0
 
 
-class HubSync(Pulse):
+class HubSync(FitTracker):
     """Backs up RUN/checkpoints/last.ckpt, best.ckpt, config, log and telemetry, and pulls them on a new machine.
 
     The token comes from HF_TOKEN or ``hf auth login``; there is no option for it, so that it reaches no config.

@@ -1,6 +1,7 @@
 """Progress in optimizer steps: a bar on a terminal or in a notebook, plain lines elsewhere and in the log."""
 
 import contextlib
+import math
 import sys
 import time
 from typing import Any
@@ -11,7 +12,8 @@ from tqdm import tqdm
 
 from ..core.messages import figure, log, say
 from ..core.run.health import progress_text
-from .watch.fit_tracker import Pulse
+from ..core.steps import steps_done
+from .watch.fit_tracker import FitTracker
 from .watch.fresh_metrics import FreshMetrics
 
 _METRICS_SHOWN = 6
@@ -21,7 +23,7 @@ def has_screen() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
-class Progress(Pulse, ProgressBar):
+class Progress(FitTracker, ProgressBar):
     """Shows a fit's progress, from where a resumed run stands. It replaces Lightning's bar.
 
     Args:
@@ -80,7 +82,7 @@ class Progress(Pulse, ProgressBar):
         self._end_pass()
         if self._enabled and self._validation and trainer.state.fn == "fit" and not trainer.sanity_checking:
             shown = list(self._validation.since(trainer).items())[:_METRICS_SHOWN]
-            say("  ".join([f"step {trainer.global_step}", *(f"{name} {figure(value)}" for name, value in shown)]))
+            say("  ".join([f"step {steps_done(trainer)}", *(f"{name} {figure(value)}" for name, value in shown)]))
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin_pass("Testing", sum(trainer.num_test_batches))
@@ -110,7 +112,14 @@ class Progress(Pulse, ProgressBar):
 
     def _begin_pass(self, label: str, batches: float) -> None:
         if self._enabled and has_screen():
-            self._pass_bar = tqdm(desc=label, total=batches, unit="batch", leave=False, delay=2, dynamic_ncols=True)
+            self._pass_bar = tqdm(
+                desc=label,
+                total=batches if batches < math.inf else None,
+                unit="batch",
+                leave=False,
+                delay=2,
+                dynamic_ncols=True,
+            )
 
     def _advance_pass(self) -> None:
         if self._pass_bar is not None:

@@ -1,25 +1,30 @@
 """Turns SIGTERM, SIGINT, SLURM's requeue signal and the stop file into a save and an exit."""
 
 import contextlib
+import math
 import signal
 import threading
 import time
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
 
+from ..core import lightning_internals as internals
 from ..core import stop
-from ..core.errors import require
-from ..core.lightning_internals import forget_validation
+from ..core.errors import UserError
+from ..core.lightning_internals import LoopHooks
 from ..core.messages import say
+from ..core.parallel.ranks import largest_over_ranks, on_any_rank, stopped
 from ..core.run.checkpoint import LoopPhase
-from ..core.steps import closes_step, opens_step
+from ..core.steps import closes_step, opens_step, steps_done
 from .checkpointing import Checkpointing
-from .resume.ranks import largest_over_ranks, stopped
+from .state.project import with_own_hook
+
+#: The hooks in which a callback may swap other weights into the module for a validation.
+_SWAPPING_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_model_eval")
 
 
-class Signals(Callback):
+class Signals(Callback, LoopHooks):
     """On a request to stop: finish the step, have :class:`Checkpointing` save, and raise ``Stopped(128 + signal)``.
 
     A validation in progress is given up, and done again on resume. A file named STOP in the run folder counts as
@@ -27,75 +32,78 @@ class Signals(Callback):
     """
 
     def __init__(self) -> None:
-        self._since = stop.command_started or time.time()
-        self._before: dict[int, Any] = {}
+        self._command_started = stop.command_started or time.time()
+        self._first_handlers: dict[int, Any] = {}
+        #: The signal with which SLURM asks for a requeue, and Lightning's handler of it.
         self._requeue: tuple[int, Any] | None = None
+        self._finishes_validation = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        savers = [callback for callback in trainer.callbacks if isinstance(callback, Checkpointing)]  # type: ignore[attr-defined]
-        require(savers, "Signals only asks for a save: add litrig.callbacks.Checkpointing to the Trainer too.")
-        self._checkpointing, self._stop_file = savers[0], savers[0].run.stop_file
+        checkpointing = internals.find_callback(trainer, Checkpointing)
+        if checkpointing is None:
+            raise UserError("Signals only asks for a save: add litrig.callbacks.Checkpointing to the Trainer too.")
+        self._checkpointing = checkpointing
+        self._stop_file = checkpointing.run.stop_file
         if stop.command_started:
             stop.listen()
         else:
             stop.clear()
-        self._before = {signum: signal.getsignal(signum) for signum in stop.STOP_SIGNALS}
+        self._first_handlers = {signum: signal.getsignal(signum) for signum in stop.STOP_SIGNALS}
         with contextlib.suppress(FileNotFoundError):
-            if trainer.is_global_zero and self._stop_file.stat().st_mtime < self._since:
+            if trainer.is_global_zero and self._stop_file.stat().st_mtime < self._command_started:
                 self._stop_file.unlink()  # meant for a process that is gone
 
-    def _take_over(self, trainer: Trainer) -> None:
-        """Replace Lightning's handlers, which it sets after setup and puts back itself."""
+    def on_signal_handlers_set(self, trainer: Trainer) -> None:
+        """Replaces Lightning's handlers at once: they broadcast, which hangs a rank that is in another collective."""
         stop.listen()
-        self._modes = [(part, part.training) for part in trainer.lightning_module.modules()]
         for signum in signal.valid_signals():
             # With SIGTERM ours again, any handler of Lightning's is the one that requeues a SLURM job.
             handler = signal.getsignal(signum)
-            if type(handler).__module__.startswith("lightning."):
+            if internals.is_lightnings(type(handler)):
                 self._requeue = signum, handler
                 stop.listen(signum)
 
-    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._take_over(trainer)
+    def before_batch(self, trainer: Trainer) -> None:
+        if opens_step(trainer, internals.current_batch(trainer) + 1) and (signum := self._requested(trainer)):
+            self._stop(trainer, "step", signum)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._take_over(trainer)
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if opens_step(trainer, batch_idx):
-            self._stop_if_asked(trainer, "step")
+    def before_validation(self, trainer: Trainer) -> None:
+        is_in_step = not closes_step(trainer, internals.current_batch(trainer))
+        may_swap_weights = bool(with_own_hook(trainer, *_SWAPPING_HOOKS))
+        is_unsafe = not trainer.sanity_checking and (is_in_step or may_swap_weights or trainer.should_stop)
+        self._finishes_validation = not _ranks_validate_in_step(trainer) or is_unsafe
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if trainer.sanity_checking:
-            self._stop_if_asked(trainer, "step")
-        elif trainer.state.fn == "fit" and closes_step(trainer, trainer.fit_loop.batch_idx):
-            # While it validates, Lightning's weight averaging has swapped the trained weights out of the module.
-            averaging = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-            if not averaging and not trainer.should_stop:
-                self._stop_if_asked(trainer, "validation")
-
-    def _stop_if_asked(self, trainer: Trainer, place: LoopPhase) -> None:
-        by_file = signal.SIGTERM if trainer.is_global_zero and self._stop_file.exists() else 0
-        (signum,) = largest_over_ranks(trainer, stop.received or by_file)
-        if not signum:
+        if trainer.state.fn != "fit" or self._finishes_validation or not (signum := self._requested(trainer)):
             return
-        self._checkpointing.save(trainer, place)
+        project = None if trainer.sanity_checking else self._checkpointing.state.project
+        if on_any_rank(trainer, project is not None and not project.can_undo_validation()):
+            self._finishes_validation = True
+            return
+        phase: LoopPhase = "step" if trainer.sanity_checking else "validation"
+        if project:
+            project.undo_validation()
+        internals.abandon_validation(trainer)
+        self._stop(trainer, phase, signum)
+
+    def _requested(self, trainer: Trainer) -> int:
+        """Returns the signal that any rank has received, or 0."""
+        by_file = signal.SIGTERM if trainer.is_global_zero and self._stop_file.exists() else 0
+        return largest_over_ranks(trainer, stop.received or by_file)[0]
+
+    def _stop(self, trainer: Trainer, phase: LoopPhase, signum: int) -> None:
+        self._checkpointing.save(trainer, phase)
         if trainer.is_global_zero:
+            cause = "the stop file" if self._stop_file.exists() else signal.Signals(signum).name
             self._stop_file.unlink(missing_ok=True)
-            cause = "the stop file" if by_file else signal.Signals(signum).name
-            say(f"Stopped by {cause} at step {trainer.global_step}, with no step lost. Run it again to go on.")
+            say(f"Stopped by {cause} at step {steps_done(trainer)}, with no step lost. Run it again to go on.")
         if self._requeue and signum == self._requeue[0]:
             self._requeue[1](signum, None)
-        # The module and this process may train again, as in a notebook. Validation has put the module in eval mode.
-        for part, was_training in self._modes:
-            part.training = was_training
-        if place == "validation":
-            forget_validation(trainer)
-        stop.received = 0
+        stop.received = 0  # this process may train again, as in a notebook
         raise stopped(trainer, 128 + signum)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -105,6 +113,16 @@ class Signals(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         stop.clear()
         if stage == "fit" and threading.current_thread() is threading.main_thread():
-            for signum, handler in self._before.items():
+            for signum, handler in self._first_handlers.items():
                 if handler is not None:
                     signal.signal(signum, handler)
+
+
+def _ranks_validate_in_step(trainer: Trainer) -> bool:
+    """Returns whether all ranks have equally many validation batches, so that they can agree before each one."""
+    if trainer.world_size == 1:
+        return True
+    count = sum(trainer.num_val_batches)
+    known = int(count) if math.isfinite(count) else -1
+    most, negated_least = largest_over_ranks(trainer, known, -known)
+    return most == -negated_least != -1

@@ -1,20 +1,19 @@
-"""RUN/telemetry.jsonl."""
+"""Writes RUN/telemetry.jsonl."""
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.data import extract_batch_size
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from ..core.datamodule import from_datamodule
+from ..core.lightning_internals import datamodule_of
+from ..core.protocols import CountsBatches
 from ..core.run.folder import RunFolder, StrPath
 from ..core.run.history import append_row, cut_after
-from ..core.steps import closes_step, is_logged
+from ..core.steps import closes_step, is_logged, steps_done
 from .watch.fit_tracker import StepLoss, current_shard
 from .watch.fresh_metrics import FreshMetrics
 from .watch.optional_file import OptionalFile
@@ -32,6 +31,7 @@ class Telemetry(Callback):
 
     def __init__(self, run_dir: StrPath) -> None:
         self.run = RunFolder(run_dir)
+        #: The row of the latest step, which its validation may still add to.
         self._held: dict[str, Any] = {}
         self._measured: dict[str, float] = {}
         self._fresh: FreshMetrics | None = None
@@ -39,14 +39,17 @@ class Telemetry(Callback):
         self._step_loss = StepLoss()
         self._step_names: set[str] = set()
         self._resumed_at: list[int] = []
-        self._file, self._is_writing = OptionalFile(self.run.telemetry), False
+        self._file = OptionalFile(self.run.telemetry)
+        self._is_writing = False
+        self._count: Callable[[Any], tuple[int, int]] = _count_batch
         self._start_interval()
 
     def state_dict(self) -> dict[str, Any]:
         return {"held": dict(self._held), "resumed_at": list(self._resumed_at)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._held, self._resumed_at = dict(state_dict["held"]), list(state_dict["resumed_at"])
+        self._held = dict(state_dict["held"])
+        self._resumed_at = list(state_dict["resumed_at"])
 
     def _start_interval(self) -> None:
         self._samples = self._tokens = 0
@@ -54,9 +57,12 @@ class Telemetry(Callback):
         self._batch_ended: float | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._is_writing, self._step_loss = trainer.is_global_zero, StepLoss()
+        self._is_writing = trainer.is_global_zero
+        self._step_loss = StepLoss()
+        datamodule = datamodule_of(trainer)
+        self._count = datamodule.count_batch if isinstance(datamodule, CountsBatches) else _count_batch
         self._start_interval()
-        step = trainer.global_step
+        step = steps_done(trainer)
         if step:
             self._resumed_at.append(step)
         if self._is_writing:
@@ -72,7 +78,7 @@ class Telemetry(Callback):
         if self._batch_ended is not None:
             self._wait_seconds += time.perf_counter() - self._batch_ended
         self._flush()
-        self._fresh = FreshMetrics(trainer) if is_logged(trainer, trainer.global_step + 1) else None
+        self._fresh = FreshMetrics(trainer) if is_logged(trainer, steps_done(trainer) + 1) else None
         self._batch_started = time.perf_counter()
 
     def on_before_optimizer_step(
@@ -82,14 +88,14 @@ class Telemetry(Callback):
             # Unscaled by now, and not yet clipped.
             gradients = [p.grad.detach() for p in pl_module.parameters() if p.grad is not None and not p.grad.is_sparse]
             norm = torch.nn.utils.get_total_norm(gradients)
-            self._measured = {"lr": float(optimizer.param_groups[0]["lr"]), "grad_norm": float(norm)}
+            self._measured = {"lr": float(optimizer.param_groups[0].get("lr") or 0), "grad_norm": float(norm)}
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if not self._is_writing:
             return
-        samples, tokens = from_datamodule(trainer, "count_batch", _count_batch)(batch)
+        samples, tokens = self._count(batch)
         self._samples += samples * trainer.world_size
         self._tokens += tokens * trainer.world_size
         self._busy_seconds += time.perf_counter() - self._batch_started
@@ -116,7 +122,7 @@ class Telemetry(Callback):
         self._step_names.update(logged)
         self._add(trainer, logged | measured)
         for logger in trainer.loggers:
-            logger.log_metrics(measured, step=trainer.global_step)
+            logger.log_metrics(measured, step=steps_done(trainer))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fresh_validation = FreshMetrics(trainer)
@@ -145,12 +151,13 @@ class Telemetry(Callback):
         self.on_train_end(trainer, pl_module)
 
     def _add(self, trainer: Trainer, values: dict[str, float], epoch: int | None = None) -> None:
-        if self._held.get("step") != trainer.global_step:
+        if self._held.get("step") != steps_done(trainer):
             self._flush()
             epoch = trainer.current_epoch if epoch is None else epoch
-            self._held = {"step": trainer.global_step, "time": round(time.time(), 3), "epoch": epoch}
+            self._held = {"step": steps_done(trainer), "time": round(time.time(), 3), "epoch": epoch}
             if self._resumed_at:
-                self._held["resumed_at"], self._resumed_at = self._resumed_at, []
+                self._held["resumed_at"] = self._resumed_at
+                self._resumed_at = []
             if shard := current_shard(trainer):
                 self._held["shard"] = shard
         # JSON has no NaN.
@@ -158,17 +165,23 @@ class Telemetry(Callback):
 
     def _flush(self) -> None:
         if self._held and self._is_writing:
-            row, self._held = self._held, {}
+            row = self._held
+            self._held = {}
             with self._file.writing() as path:
                 append_row(path, row)
 
 
 def _count_batch(batch: Any) -> tuple[int, int]:
-    """The samples and tokens in a batch, for a DataModule with no ``count_batch``; 0 for what cannot be told."""
+    """Returns the samples and tokens in a batch, and 0 for what cannot be told."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if isinstance(ids, torch.Tensor):
         return len(ids), ids.numel()
-    try:
-        return extract_batch_size(batch), 0
-    except MisconfigurationException:
-        return 0, 0
+    return _first_length(batch), 0
+
+
+def _first_length(batch: Any) -> int:
+    """Looks only into containers: iterating over anything else could use the batch up."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim else 1
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(_first_length, parts)), 0)

@@ -8,9 +8,9 @@ from lightning.pytorch.loggers import WandbLogger
 
 from ..core.errors import Stopped, UserError, first_line
 from ..core.messages import warn
+from ..core.parallel.ranks import on_rank_zero
 from ..core.run.folder import RunFolder, StrPath
 from ..core.secrets import without_secrets
-from .resume.ranks import on_rank_zero
 
 
 class WandbRun(Callback):

@@ -1,4 +1,4 @@
-"""Loaders that take their position from the Trainer, and so have none of their own to save or lose."""
+"""Loaders whose batches are a function of their place in the run, so that they have no state to save or lose."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,10 +10,14 @@ from lightning import Trainer
 from torch.utils.data import DataLoader
 
 from ..core.errors import require, require_positive
+from ..core.lightning_internals import current_batch, overfits, weigh_uneven_batches
+from ..core.parallel.workers import obey_only, signals_blocked
 from ..core.steps import run_seed
-from .loading.batches import Batches
+from .loading.batches import Batches, Fingerprinted
 from .loading.order import Draw, EvalOrder, TrainOrder
-from .loading.workers import obey_only, signals_blocked
+
+#: Sets the passes of a loader that begins again within an epoch apart from those of every epoch.
+_EPOCHS_PER_CYCLE = 2**32
 
 
 def _unchanged(batch: Any) -> Any:
@@ -21,6 +25,8 @@ def _unchanged(batch: Any) -> Any:
 
 
 class _Loader:
+    """Reads the batches that a sequence of draws names, in this process or in workers."""
+
     def __init__(
         self,
         dataset: Any,
@@ -34,8 +40,11 @@ class _Loader:
         require(len(dataset), f"The dataset {type(dataset).__name__} is empty.")
         require_positive("data.", batch_size=batch_size)
         require(num_workers >= 0, "--data.num_workers must not be negative.")
-        self.dataset, self.trainer = dataset, trainer
-        self.batch_size, self.num_workers, self.start_method = batch_size, num_workers, start_method
+        self.dataset = dataset
+        self.trainer = trainer
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.start_method = start_method
         self._batches = Batches(dataset, collate_fn)
 
     @property
@@ -46,20 +55,14 @@ class _Loader:
     def _world_size(self) -> int:
         return self.trainer.world_size if self.trainer else 1
 
-    def _draws(self) -> Iterator[Draw]:
-        raise NotImplementedError
-
-    def __iter__(self) -> Iterator[Any]:
-        # A generator, so nothing happens before the first batch is asked for: Lightning may call iter() before it
-        # has restored its counters.
+    def _read(self, draws: Iterator[Draw]) -> Iterator[Any]:
         pin_memory = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         if not (self.num_workers or pin_memory):
-            yield from map(self._batches.__getitem__, self._draws())
-            return
+            return map(self._batches.__getitem__, draws)
         loader = DataLoader(
             self._batches,
             batch_size=None,
-            sampler=self._draws(),
+            sampler=draws,
             collate_fn=_unchanged,
             num_workers=self.num_workers,
             pin_memory=pin_memory,
@@ -68,8 +71,7 @@ class _Loader:
             generator=torch.Generator(),  # or starting workers would draw from the global one
         )
         with signals_blocked(self.start_method):
-            batches = iter(loader)
-        yield from batches
+            return iter(loader)
 
 
 class TrainLoader(_Loader):
@@ -79,7 +81,8 @@ class TrainLoader(_Loader):
         dataset: Any map-style dataset. torch's, NumPy's and Python's global generators are seeded before each
             sample is read, so random augmentation resumes too. A ``fingerprint`` attribute, if it has one,
             identifies its content on resume.
-        trainer: The Trainer that will read this loader; ``self.trainer`` in a DataModule or LightningModule.
+        trainer: The Trainer that will read this loader; ``self.trainer`` in a DataModule or LightningModule. litrig's
+            Trainer fills in None. With no Trainer at all, each pass over the loader is the next epoch.
         batch_size: Samples in a micro-batch on one rank.
         num_workers: Worker processes. The batches do not depend on it.
         collate_fn: Makes a batch of a list of samples.
@@ -102,6 +105,7 @@ class TrainLoader(_Loader):
         super().__init__(dataset, trainer, batch_size, num_workers, collate_fn, start_method)
         self.shuffle = shuffle
         self.seed = run_seed() if seed is None else seed
+        self._passes_without_trainer = 0
 
     @property
     def order(self) -> TrainOrder:
@@ -111,13 +115,24 @@ class TrainLoader(_Loader):
     def __len__(self) -> int:
         return self.order.batches_per_epoch
 
-    def _draws(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so nothing happens before the first batch is asked for: Lightning may call iter() before it
+        # has restored its counters.
         if self.trainer is None:
-            return self.order.draws(0, 0, 0)
-        return self.order.draws(self.trainer.current_epoch, self.trainer.fit_loop.batch_idx + 1, self._rank)
+            self._passes_without_trainer += 1
+            yield from self.batches_from(self._passes_without_trainer - 1, 0, 0)
+        else:
+            cycle, first_batch = divmod(current_batch(self.trainer) + 1, len(self))
+            yield from self.batches_from(self.trainer.current_epoch, cycle, first_batch)
+
+    def batches_from(self, epoch: int, cycle: int, first_batch: int) -> Iterator[Any]:
+        """Returns the rest of a pass. ``cycle`` is above 0 where this loader begins again beside a longer one."""
+        is_overfitting = self.trainer is not None and overfits(self.trainer)
+        order_number = 0 if is_overfitting else epoch + cycle * _EPOCHS_PER_CYCLE
+        return self._read(self.order.draws(order_number, first_batch, self._rank))
 
     def resume_settings(self) -> dict[str, Any]:
-        """What decides the batches, for comparison with a checkpoint."""
+        """Returns what decides the batches, for comparison with a checkpoint."""
         settings = {
             "data.samples": len(self.dataset),
             "data.seed": self.seed,
@@ -125,7 +140,7 @@ class TrainLoader(_Loader):
             "batch.global": self.order.global_batch,
             "batch.micro": self.batch_size,
         }
-        if hasattr(self.dataset, "fingerprint"):
+        if isinstance(self.dataset, Fingerprinted):
             return {**settings, "data.fingerprint": self.dataset.fingerprint}
         return {**settings, "data.probed_samples": self._batches.probe()}
 
@@ -170,5 +185,7 @@ class EvalLoader(_Loader):
     def __len__(self) -> int:
         return self.order.batches
 
-    def _draws(self) -> Iterator[Draw]:
-        return self.order.draws(self._rank)
+    def __iter__(self) -> Iterator[Any]:
+        if self.trainer is not None and self._world_size > 1:
+            weigh_uneven_batches(self.trainer)
+        yield from self._read(self.order.draws(self._rank))

@@ -6,7 +6,7 @@ from typing import Any, Literal, Unpack
 from torch import Tensor, nn
 
 from ..core.errors import require, require_positive
-from ..core.model_protocols import TransformersModel
+from ..core.protocols.trained import TransformersModel
 from ..core.tokenizer import Tokenizer
 from .base import check_heads
 from .causal_lm import CausalLM

@@ -15,6 +15,8 @@ from litrig import workflows
 from litrig.core import Stopped
 from litrig.datamodules import EvalLoader, TrainLoader
 
+_TRAINED_HERE = {}
+
 
 class NoisyPoints(torch.utils.data.Dataset):
     """Augments with all three global generators."""
@@ -36,6 +38,14 @@ class TheirModule(lightning.LightningModule):
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Linear(width, 1))
         self.seen = []
+        _TRAINED_HERE[id(self)] = 0
+
+    def on_train_batch_start(self, batch, batch_idx):
+        _TRAINED_HERE[id(self)] += len(batch[2])
+
+    def trained_here(self):
+        """Samples that this object has trained on. A resume restores ``seen``, so that has earlier starts' too."""
+        return _TRAINED_HERE[id(self)]
 
     def training_step(self, batch, batch_idx):
         self.seen += batch[2].tolist()
@@ -70,12 +80,12 @@ class At(lightning.Callback):
     """Does something once, in a given hook at a given step. By default it sends this process SIGTERM."""
 
     def __init__(self, hook: str, step: int, signum: int = int(signal.SIGTERM), rank: int = 0, action=None):
-        self.fired = False
+        fired = []  # not an attribute, which a resumed run would get back
 
         def fire(trainer, *_):
             due = trainer.global_step == step and trainer.global_rank == rank and not trainer.sanity_checking
-            if due and not self.fired:
-                self.fired = True
+            if due and not fired:
+                fired.append(True)
                 action(trainer) if action else os.kill(os.getpid(), signum)
 
         setattr(self, hook, fire)

@@ -7,11 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import lightning
 import pytest
 
 from tests.processes import ROOT
-from tests.projects import assert_same_weights, fit_theirs, last_checkpoint, telemetry
+from tests.projects import assert_same_weights, last_checkpoint, telemetry
 
 PROJECT = ROOT / "examples" / "their_project"
 
@@ -62,21 +61,3 @@ def test_their_project_changes_five_lines_or_fewer():
     lines = [line for path in PROJECT.glob("*.py") for line in path.read_text().splitlines()]
     marked = [line for line in lines if "# added" in line or "# changed" in line]
     assert len(marked) <= 5 and all(line in marked for line in lines if "TrainLoader" in line or "workflows" in line)
-
-
-class Counter(lightning.Callback):
-    seen = 0
-
-    def on_train_batch_end(self, trainer, *_):
-        self.seen += 1
-        trainer.some_flag = True
-
-
-class SavedCounter(Counter):
-    def state_dict(self):
-        return {"seen": self.seen}
-
-
-def test_start_up_names_state_that_no_checkpoint_holds(capsys):
-    fit_theirs("run", Counter(), SavedCounter(), max_steps=1)
-    assert "Training changes TheirModule.seen, Counter.seen, and no checkpoint" in capsys.readouterr().err

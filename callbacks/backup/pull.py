@@ -113,7 +113,8 @@ def pull_if_later(hub: HubFolder, run: RunFolder, revision: str, manifest: dict[
     incoming = run.checkpoints / f".pulled{PARTIAL}"
     hub.download(LAST, revision, remote[LAST], incoming)
     # By our own list of names, so that a manifest cannot name a path outside the run folder.
-    names = [BEST, run.config.name, run.telemetry.name, *([run.log.name] if local is None else [])]
+    # Not config.yaml, which counts as the user's own command and may name classes to import. A fit writes it anew.
+    names = [BEST, run.telemetry.name, *([run.log.name] if local is None else [])]
     staged = {name: run.checkpoints / f".pulled-{Path(name).name}{PARTIAL}" for name in names if name in remote}
     staged = {name: path for name, path in staged.items() if _fetched(hub, name, revision, remote[name], path)}
 

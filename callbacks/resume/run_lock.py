@@ -6,8 +6,8 @@ from lightning import Callback, LightningModule, Trainer
 from ...core.errors import UserError, first_line
 from ...core.files import remove_partials
 from ...core.messages import end_log, start_log
+from ...core.parallel.ranks import on_rank_zero
 from ...core.run.folder import RunFolder
-from .ranks import on_rank_zero
 
 
 class RunLock(Callback):

@@ -1,179 +1,226 @@
-"""The start of a fit: which checkpoint it goes on from, and whether it may."""
+"""The start of a fit: which checkpoint it resumes from, and whether it may."""
 
+import contextlib
 import time
-from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
-from lightning import LightningModule, Trainer
+from lightning import Trainer
 
+from ...core import lightning_internals as internals
 from ...core.errors import require
-from ...core.files import PARTIAL, link_or_copy, remove_partials
-from ...core.lightning_internals import force_validation, keep_loop_open, rewrite_counters
+from ...core.files import remove_partials
+from ...core.lightning_internals import LoopHooks
 from ...core.messages import say, warn
-from ...core.run.checkpoint import RunState, run_state
+from ...core.parallel.ranks import largest_over_ranks, on_rank_zero
+from ...core.protocols import HasTunableSettings
+from ...core.run.checkpoint import Change, Checkpoint, RunState, model_info, run_state
+from ...core.run.environment import environment
 from ...core.run.folder import RunFolder, shown
-from ...core.run.reading import is_intact, read_checkpoint
+from ...core.run.plain import revive, unreadable_in
+from ...core.run.reading import is_intact, read_checkpoint, restore_types
+from ...core.steps import steps_done
+from ..state.project import is_foreign, with_own_hook
 from . import settings
 from .checkpoint_files import repair_last
-from .ranks import largest_over_ranks, on_rank_zero
-from .unsaved_state import unsaved_state
-
-
-def staged_start(run: RunFolder) -> Path:
-    """Lightning fixes the path to load before any hook runs, so a checkpoint chosen later is linked here."""
-    return run.checkpoints / f".start{PARTIAL}"
 
 
 def limits(trainer: Trainer) -> list[int | None]:
     return [trainer.max_steps, trainer.max_epochs]
 
 
-class Resume:
-    """One fit's start. Settings become known in three stages, and each is compared as soon as it is."""
+class Start(LoopHooks):
+    """One fit's start. The settings become known in three stages, and each is compared as soon as it is.
 
-    def __init__(self, run: RunFolder, allow_changes: bool, start_from: Path | None) -> None:
-        self.run, self.allow_changes, self.start_from = run, allow_changes, start_from
+    Args:
+        run: The run folder.
+        allow_changes: Whether settings that do not make another run may differ.
+        rollback: A checkpoint to go back to, instead of resuming from last.ckpt.
+    """
+
+    def __init__(self, run: RunFolder, allow_changes: bool, rollback: Path | None) -> None:
+        self.run = run
+        self.allow_changes = allow_changes
+        self.rollback = rollback
         self.settings: settings.Settings = {}
+        #: What the checkpoint says of its run; empty in a new run.
         self.saved: RunState = {}
+        #: The checkpoint itself, until the optimizers have been restored from it.
+        self.checkpoint: Checkpoint = {}
         #: Every deliberate change that the run has been through.
-        self.changes: list[dict[str, Any]] = []
-        #: The step of the folder's last.ckpt, and of the checkpoint that this fit loaded.
+        self.changes: list[Change] = []
+        #: The global step of the folder's last.ckpt, and of the checkpoint that this fit loaded.
         self.last_step: int | None = None
         self.loaded_step: int | None = None
-        #: The checkpoint that this fit went back to, when that is not the folder's last.
-        self.rewound_to: str | None = None
+        #: The checkpoint that this fit loaded, when that is not the folder's last.
+        self.source: str | None = None
+        self.differences: settings.Differences = {}
+        #: Whether this fit differs from the last in a way that no checkpoint records yet.
         self.is_changed = False
-        self._checkpoint: dict[str, Any] = {}
-        self._warned_of: set[str] = set()
-        self._undo: list[Callable[[], None]] = []
+        self._run_id: str | None = None
 
-    def choose(self, trainer: Trainer, module: LightningModule) -> None:
-        settings.check_reloadable(module)
-        settings.check_reloadable(trainer.datamodule)  # type: ignore[attr-defined]
-        self.settings = settings.model_settings(trainer, module)
-        datamodule = trainer.datamodule  # type: ignore[attr-defined]
-        if trainer.ckpt_path and datamodule is not None:
-            self.settings |= settings.loader_settings(trainer, datamodule.train_dataloader())
-        self.last_step, self.changes, self.rewound_to = on_rank_zero(trainer, lambda: self._choose(trainer, module))
+    def checkpoint_to_read(self, trainer: Trainer, path: str | None) -> str | None:
+        if internals.is_tuning(trainer):
+            return None
+        self.settings = settings.model_settings(trainer)
+        datamodule = internals.datamodule_of(trainer)
+        if path and datamodule is not None and not is_foreign(datamodule):
+            # Making litrig's own loaders has no side effect, and other data is then refused before anything is written.
+            self.settings |= settings.loader_settings(trainer, [datamodule.train_dataloader()])  # type: ignore[attr-defined]
+        self.last_step, self.changes, self._run_id = on_rank_zero(trainer, self._read_folder)
+        path = on_rank_zero(trainer, lambda: self._choose(path))
+        if path is not None and Path(path) != self.run.last:
+            self.source = path
+        return path
 
-    def _choose(self, trainer: Trainer, module: LightningModule) -> tuple[int | None, list[Any], str | None]:
+    def _read_folder(self) -> tuple[int | None, list[Change], str | None]:
         remove_partials(self.run.checkpoints)
         repair_last(self.run)
         last = read_checkpoint(self.run.last) if self.run.last.exists() else {}
-        source, changes = self.run.last, run_state(last).get("changes", [])
-        if self.start_from is not None:
-            # The same command again must not go back a second time, and lose what it has done since.
-            # Other ranks or micro-batches are a matter of the machine that it got this time.
-            is_same_cure = all(name.startswith("batch.") for name in self._differences(last))
-            done_already = changes and changes[-1]["from"] == self.start_from.name and is_same_cure
-            if not done_already and self.start_from.resolve() != self.run.last.resolve():
-                source = self.start_from
-                kept = ", ".join(path.name for path in self.run.all_checkpoints()) or "no checkpoint"
-                require(source.is_file(), f"--ckpt_path {source} does not exist. The run has {kept}.")
-                require(is_intact(source), f"--ckpt_path {source} is damaged. Use another of the run's checkpoints.")
-        if trainer.ckpt_path:
-            checkpoint = last if last and source == self.run.last else read_checkpoint(source)
-            require(
-                not last or run_state(checkpoint).get("run_id") in (None, run_state(last).get("run_id")),
-                f"--ckpt_path {source} is of another run than the one in {self.run}. Give a new --run_dir, "
-                "with --ckpt_path to go on from it or --init_from to take its weights alone.",
-            )
-            settings.check_changes(self._differences(checkpoint), module, self.allow_changes, self.run)
-            settings.check_shapes(checkpoint["state_dict"], module, shown(source))
-            if self.start_from is not None:
-                link_or_copy(source, staged_start(self.run))
-        return last.get("global_step"), changes, None if source == self.run.last else str(source)
+        self._last_settings = run_state(last).get("settings", {})
+        return last.get("global_step"), run_state(last).get("changes", []), run_state(last).get("run_id")
 
-    def _differences(self, checkpoint: dict[str, Any]) -> settings.Differences:
-        return self._changed_since(run_state(checkpoint).get("settings", {}))
+    def _choose(self, requested: str | None) -> str | None:
+        if requested is None:
+            return None
+        wanted = self.rollback or Path(requested)
+        if wanted.resolve() == self.run.last.resolve():
+            return str(self.run.last)
+        if self.rollback is None and wanted.resolve().parent != self.run.checkpoints.resolve():
+            return self._instead_of_their_checkpoint(str(requested))
+        # The same command again must not roll back a second time, and lose what it has done since.
+        # Other ranks or micro-batches are a matter of the machine that it got this time.
+        differences = settings.differences(self._last_settings, self.settings)
+        is_same_command = all(name.startswith("batch.") for name in differences)
+        if self.changes and self.changes[-1]["from"] == wanted.name and is_same_command:
+            return str(self.run.last)
+        kept = ", ".join(path.name for path in self.run.all_checkpoints()) or "no checkpoint"
+        require(wanted.is_file(), f"--ckpt_path {wanted} does not exist. The run has {kept}.")
+        require(is_intact(wanted), f"--ckpt_path {wanted} is damaged. Use another of the run's checkpoints.")
+        return str(wanted)
 
-    def _changed_since(self, saved: settings.Settings) -> settings.Differences:
-        # A checkpoint that says nothing of an average was trained with none.
-        return settings.differences(saved and {"ema": None, **saved}, self.settings)
+    def _instead_of_their_checkpoint(self, requested: str) -> str | None:
+        """A script that always passes ``ckpt_path`` to ``fit`` means it as a start, or as its own way to resume."""
+        if self.last_step is not None:
+            say(f"{requested} is not used: the run in {self.run} has a checkpoint of its own.")
+            return str(self.run.last)
+        with contextlib.suppress(ValueError):
+            # Their ModelCheckpoint saved it before litrig's first save, and without what an exact resume needs.
+            if model_info(read_checkpoint(Path(requested))).get("run_id", "") == self.run.run_id():
+                return None
+        return requested
 
-    def loaded(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-        """Lightning has read the checkpoint, and has yet to restore loops and optimizers from it."""
-        self._checkpoint, self.saved, self.loaded_step = checkpoint, run_state(checkpoint), checkpoint["global_step"]
-        if Path(str(trainer.ckpt_path)).resolve() not in (self.run.last.resolve(), staged_start(self.run).resolve()):
-            self.rewound_to = str(trainer.ckpt_path)
-        if self.saved:
-            old_window = self.saved["settings"]["batch.accumulation"]
-            place, epoch = self.saved["place"], self.saved["epoch"]
-            rewrite_counters(checkpoint, place, epoch, old_window, trainer.accumulate_grad_batches)
+    def on_checkpoint_read(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        if not checkpoint:
+            return
+        restore_types(checkpoint)
+        self.checkpoint = checkpoint
+        self.saved = run_state(checkpoint)
+        self.loaded_step = checkpoint["global_step"]
+        require(
+            self._run_id is None or self.saved.get("run_id") in (None, self._run_id),
+            f"--ckpt_path {self.source} is of another run than the one in {self.run}. Give a new --run_dir, "
+            "with --ckpt_path to go on from it or --init_from to take its weights alone.",
+        )
+        self._compare(trainer)
+        _revive_states(trainer, checkpoint)
 
-    def optimizers_built(self, trainer: Trainer, module: LightningModule) -> None:
+    def check_shapes(self, trainer: Trainer) -> None:
+        module = trainer.lightning_module
+        if self.checkpoint and not with_own_hook(trainer, "on_load_checkpoint").count(module):
+            settings.check_shapes(self.checkpoint["state_dict"], module, self.source or shown(self.run.last))
+
+    def is_past_the_end(self, trainer: Trainer) -> bool:
+        """Returns whether a later, longer fit has saved the checkpoint, as in a script that trains in stages."""
+        max_epochs = trainer.max_epochs if trainer.max_epochs is not None and trainer.max_epochs >= 0 else None
+        has_more_steps = 0 <= trainer.max_steps < (self.loaded_step or 0)
+        has_more_epochs = (
+            max_epochs is not None and self.saved.get("epoch", 0) + (self.saved.get("place") != "epoch") > max_epochs
+        )
+        return bool(self.saved) and (has_more_steps or has_more_epochs)
+
+    def _compare(self, trainer: Trainer) -> None:
+        def compare() -> settings.Differences:
+            found = settings.differences(self.saved.get("settings", {}), self.settings)
+            if not isinstance(trainer.lightning_module, HasTunableSettings):
+                found = settings.without_run_names(found)
+            if self.is_past_the_end(trainer):
+                found = {name: values for name, values in found.items() if name == "model"}
+            settings.check_changes(found, trainer.lightning_module, self.allow_changes, self.run)
+            return found
+
+        self.differences = on_rank_zero(trainer, compare)
+
+    def optimizers_built(self, trainer: Trainer, may_start_over: bool) -> None:
+        """``may_start_over`` is for a second fit on the same Trainer, which goes on from the weights in memory."""
         step = -1 if self.loaded_step is None else self.loaded_step
         highest, lowest = largest_over_ranks(trainer, step, -step)
         require(highest == -lowest, f"The ranks see different checkpoints in {self.run}. All nodes must share it.")
         require(
-            self.loaded_step is not None or self.last_step is None,
+            self.loaded_step is not None or self.last_step is None or may_start_over,
             f"{self.run} has checkpoints, and this fit was about to start afresh over them. Make the Trainer anew "
             f"with litrig.workflows.trainer, or pass ckpt_path={shown(self.run.last)!r} to fit.",
         )
-        self.settings |= settings.optimizer_settings(trainer, module)
-        checkpoint, self._checkpoint = self._checkpoint, {}
-        if not self.saved:
-            return
-        changed = self._check(module)
-        about_optimizer = "model." if hasattr(module, "tunable_settings") else "optimizer."
-        settings.apply_optimizer_settings(trainer, checkpoint, any(n.startswith(about_optimizer) for n in changed))
-        if self.owes_validation(trainer) and step == trainer.max_steps:
-            self._undo.append(keep_loop_open(trainer))
-        elif self.saved["stopped_early"] and self.saved["limits"] == limits(trainer) and not changed:
-            trainer.should_stop = True
+        self.settings |= settings.optimizer_settings(trainer)
+        if self.saved:
+            self._compare(trainer)
+            section = "model." if isinstance(trainer.lightning_module, HasTunableSettings) else "optimizer."
+            is_retuned = any(name.startswith(section) for name in self.differences)
+            settings.apply_optimizer_settings(trainer, self.checkpoint, is_retuned)
 
-    def _check(self, module: LightningModule) -> settings.Differences:
-        changed = self._changed_since(self.saved["settings"])
-        settings.check_changes(changed, module, self.allow_changes, self.run)
-        return changed
+    def is_same_command(self, trainer: Trainer) -> bool:
+        return self.saved.get("limits") == limits(trainer) and not self.differences
 
-    def owes_validation(self, trainer: Trainer) -> bool:
-        return self.saved.get("place") == "validation" and trainer.enable_validation
+    def loaders_made(self, trainer: Trainer, loaders: list[object]) -> None:
+        """Records the data that is being trained on, which a reload may change."""
+        self.settings = {name: value for name, value in self.settings.items() if not name.startswith("data.")}
+        self.settings |= settings.loader_settings(trainer, loaders)
 
-    def training_starts(self, trainer: Trainer, module: LightningModule) -> None:
-        self.settings |= settings.loader_settings(trainer, trainer.train_dataloader)
-        changed = self._check(module) if self.saved else {}
-        if self.owes_validation(trainer):
-            self._undo.append(force_validation(trainer))
-        self.is_changed = bool(changed or self.rewound_to)
+    def training_starts(self, trainer: Trainer) -> None:
+        if self.saved:
+            self._compare(trainer)
+        self.is_changed = bool(self.differences or self.source)
         if self.is_changed:
             earlier = self.changes[-1]["from"] if self.changes else None
-            origin = Path(self.rewound_to).name if self.rewound_to else earlier
-            change = {"step": trainer.global_step, "time": time.time(), "from": origin, "settings": changed}
+            origin = Path(self.source).name if self.source else earlier
+            change: Change = {
+                "step": trainer.global_step,
+                "time": time.time(),
+                "from": origin,
+                "settings": self.differences,
+            }
             self.changes = [*self.changes, change]
         if trainer.is_global_zero:
-            staged_start(self.run).unlink(missing_ok=True)
-            self._announce(trainer, module, changed)
+            self._announce(trainer)
 
-    def validation_starts(self) -> None:
-        while self._undo:
-            self._undo.pop()()
-
-    def warn_of_epoch_means(self, trainer: Trainer, means: Collection[str]) -> None:
-        """Lightning does not save its running means over an epoch, so whatever they steer cannot resume exactly."""
-        watchers = [*trainer.lr_scheduler_configs, *trainer.early_stopping_callbacks]
-        for name in {str(watcher.monitor) for watcher in watchers}.intersection(means) - self._warned_of:  # type: ignore[attr-defined]
-            self._warned_of.add(name)
-            warn(
-                f"{name} steers this run, and is a mean over the training epoch, of which a resume forgets the part "
-                "before the stop. For exact resume, monitor a validation metric."
-            )
-
-    def _announce(self, trainer: Trainer, module: LightningModule, changed: settings.Differences) -> None:
+    def _announce(self, trainer: Trainer) -> None:
         if self.loaded_step is not None:
-            say(f"Resuming at step {trainer.global_step}, from {self.rewound_to or shown(self.run.last)}.")
-        if changed:
-            say(f"Going on with changed settings:{settings.listed(changed)}")
-        if moved := settings.differences(self.saved.get("environment", {}), settings.environment(trainer, module)):
-            warn(f"The run goes on, but its rounding will differ from an unbroken run's:{settings.listed(moved)}")
-        if not hasattr(trainer.train_dataloader, "resume_settings"):
-            warn(
-                f"The training loader is a {type(trainer.train_dataloader).__name__}, so a resumed run will repeat "
-                "some samples and skip others. For exact resume use litrig.datamodules.TrainLoader."
-            )
-        if unsaved := unsaved_state(trainer, module):
-            warn(
-                f"Training changes {', '.join(unsaved)}, and no checkpoint holds that. If it steers training, a resume "
-                "will differ: save it in a callback's state_dict, or in the module's on_save_checkpoint."
-            )
+            say(f"Resuming at step {steps_done(trainer)}, from {self.source or shown(self.run.last)}.")
+        if self.differences:
+            say(f"Going on with changed settings:{settings.listed(self.differences)}")
+        if moved := settings.differences(self.saved.get("environment", {}), environment(trainer)):
+            warn(f"The run goes on, but its rounding may differ from an unbroken run's:{settings.listed(moved)}")
+
+
+def _revive_states(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Takes from the live objects those parts of the user's own saved state that are code."""
+    for callback in internals.callbacks_of(trainer):
+        if unreadable_in(saved := checkpoint.get("callbacks", {}).get(callback.state_key)):
+            revive(saved, callback.state_dict())
+    datamodule = internals.datamodule_of(trainer)
+    if unreadable_in(saved := checkpoint.get(type(datamodule).__qualname__)):
+        revive(saved, datamodule.state_dict())  # type: ignore[attr-defined]
+    module = trainer.lightning_module
+    live: Checkpoint = {"state_dict": module.state_dict()}
+    theirs = [
+        key for key in checkpoint if key not in ("optimizer_states", "lr_schedulers") and "hyper_param" not in key
+    ]
+    if any(unreadable_in(checkpoint[key]) for key in theirs):
+        with contextlib.suppress(KeyError):  # their hook may look for keys of Lightning's
+            module.on_save_checkpoint(live)
+        checkpoint.update({key: revive(checkpoint[key], live.get(key)) for key in theirs})
+        if lost := {name for key in theirs for name in unreadable_in(checkpoint[key])}:
+            warn(f"The checkpoint has a {', '.join(sorted(lost))} that only code could rebuild. Save plain values.")
+    for key, owner in (("hyper_parameters", module), ("datamodule_hyper_parameters", datamodule)):
+        for name, value in checkpoint.get(key, {}).items():
+            if unreadable_in(value):
+                checkpoint[key][name] = getattr(owner, "hparams", {}).get(name, value)

@@ -1,4 +1,4 @@
-"""Where a run is and how fast it moves, for the callbacks that show it."""
+"""Tracks where a run is and how fast it moves, for the callbacks that show it."""
 
 import math
 import time
@@ -9,24 +9,25 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ...core.datamodule import from_datamodule
 from ...core.errors import Stopped, first_line
+from ...core.lightning_internals import datamodule_of
+from ...core.protocols import StreamsShards
 from ...core.run.health import this_process
 from ...core.secrets import redact
-from ...core.steps import closes_step, is_logged, total_steps
+from ...core.steps import closes_step, is_logged, is_out_of_time, steps_done, total_steps
 
 _RATE_WINDOW_STEPS = 200
 _STUCK_FACTOR = 5
 
 
 def loss_of(outputs: Any) -> Tensor | None:
-    """A training step's loss as callbacks get it: divided by the accumulation window."""
+    """Returns a training step's loss as callbacks get it: divided by the accumulation window."""
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
     return loss.detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None
 
 
 class StepLoss:
-    """A step's loss, summed over its micro-batches on the device."""
+    """Sums a step's loss over its micro-batches on the device."""
 
     def __init__(self) -> None:
         self._sum: Tensor | None = None
@@ -36,23 +37,26 @@ class StepLoss:
             self._sum = loss if self._sum is None else self._sum + loss
 
     def take(self) -> float | None:
-        """Reads it back, and starts the next. None if no loss was added."""
-        total, self._sum = self._sum, None
+        """Reads the sum back from the device, and starts the next. Returns None if no loss was added."""
+        total = self._sum
+        self._sum = None
         return None if total is None else float(total)
 
 
 def current_shard(trainer: Trainer) -> str | None:
-    """What a streaming DataModule is reading, if it has a ``current_shard``."""
-    return from_datamodule(trainer, "current_shard")
+    """Returns what a streaming DataModule is reading."""
+    datamodule = datamodule_of(trainer)
+    return datamodule.current_shard if isinstance(datamodule, StreamsShards) else None
 
 
-class Pulse(Callback):
-    """Follows a fit. :meth:`snapshot` may be called from any thread."""
+class FitTracker(Callback):
+    """Follows a fit's state, step, loss and throughput. :meth:`snapshot` may be called from any thread."""
 
     def __init__(self, stuck_minutes: float = 10.0) -> None:
         super().__init__()
         self.stuck_minutes = stuck_minutes
-        self.state, self.phase = "starting", "starting"
+        self.state = "starting"
+        self.phase = "starting"
         self.step = 0
         self.total_steps: int | None = None
         self.loss: float | None = None
@@ -61,13 +65,17 @@ class Pulse(Callback):
         self._step_loss = StepLoss()
         self._step_times: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW_STEPS)
         self._rate: float | None = None
-        self._last_progress, self._longest_wait = time.time(), 0.0
+        self._last_progress = time.time()
+        self._longest_wait = 0.0
+        #: Why a run has stopped, where that was no signal.
+        self._reason: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"loss": self.loss, "longest_wait": self._longest_wait, "total_steps": self.total_steps}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.loss, self._longest_wait = state_dict["loss"], state_dict["longest_wait"]
+        self.loss = state_dict["loss"]
+        self._longest_wait = state_dict["longest_wait"]
         self.total_steps = state_dict["total_steps"]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -88,20 +96,31 @@ class Pulse(Callback):
             "last_progress": self._last_progress,
             "stuck_after": max(60 * self.stuck_minutes, _STUCK_FACTOR * self._longest_wait),
             "error": self._error,
+            "reason": self._reason,
             "process": this_process(),
         }
+
+    def _note_position(self, trainer: Trainer) -> None:
+        self.step = steps_done(trainer)
+        total = total_steps(trainer)
+        # A changing accumulation or changing data makes the total an estimate.
+        self.total_steps = total and max(total, self.step)
 
     def _progressed(self, phase: str) -> None:
         now = time.time()
         if self.phase != "starting":
             self._longest_wait = max(self._longest_wait, now - self._last_progress)
-        self._last_progress, self.phase = now, phase
+        self._last_progress = now
+        self.phase = phase
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.state, self.phase, self._error, self._last_progress = "starting", "starting", None, time.time()
+        self.state = self.phase = "starting"
+        self._error = self._reason = None
+        self._last_progress = time.time()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.state, self.step, self.total_steps = "running", trainer.global_step, total_steps(trainer)
+        self.state = "running"
+        self._note_position(trainer)
         self._step_times.clear()
         self._step_loss = StepLoss()
 
@@ -110,11 +129,11 @@ class Pulse(Callback):
     ) -> None:
         self._progressed("training")
         closes = closes_step(trainer, batch_idx)
-        if is_logged(trainer, trainer.global_step + (not closes)):
+        if is_logged(trainer, steps_done(trainer) + (not closes)):
             self._step_loss.add(outputs)
         if not closes:
             return
-        self.step, self.total_steps = trainer.global_step, total_steps(trainer)
+        self._note_position(trainer)
         self._shard = current_shard(trainer)
         if (loss := self._step_loss.take()) is not None:
             self.loss = loss if math.isfinite(loss) else None
@@ -140,14 +159,19 @@ class Pulse(Callback):
         self._progressed("saving")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.total_steps = total_steps(trainer)
+        self._note_position(trainer)
         self._progressed("finishing")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.state, self.phase, self.step = "finished", "finishing", trainer.global_step
+        self.step = steps_done(trainer)
+        self.phase = "finishing"
+        is_cut_short = is_out_of_time(trainer) and self.step != self.total_steps
+        self.state = "stopped" if is_cut_short else "finished"
+        self._reason = "out of time: max_time is used up" if is_cut_short else None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, Stopped | KeyboardInterrupt):
             self.state = "stopped"
         else:
-            self.state, self._error = "failed", redact(first_line(exception))
+            self.state = "failed"
+            self._error = redact(first_line(exception))

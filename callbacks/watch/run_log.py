@@ -5,12 +5,13 @@ import platform
 import traceback
 
 import psutil
+import torch
 from lightning import Callback, LightningModule, Trainer
 
 from ...core.errors import RunError, Stopped, UserError
 from ...core.messages import log, say
+from ...core.run.environment import environment
 from ...core.run.folder import RunFolder
-from ..resume.settings import environment
 
 
 class RunLog(Callback):
@@ -22,8 +23,8 @@ class RunLog(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
-        facts = environment(trainer, pl_module)
-        parameters = sum(parameter.numel() for parameter in pl_module.parameters())
+        facts = environment(trainer)
+        parameters = sum(one.numel() for one in pl_module.parameters() if not torch.nn.parameter.is_lazy(one))
         ranks = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
         say(
             f"Training {type(pl_module).__name__} ({parameters:,} parameters) on {ranks}{facts['device']}, "

@@ -1,5 +1,6 @@
 """The keys that litrig adds to a Lightning checkpoint. docs/formats.md describes them for other programs."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
@@ -11,6 +12,10 @@ Checkpoint = dict[str, Any]
 AVERAGED = "ema_state_dict"
 #: The key of :class:`RunState` among the checkpoint's ``callbacks``.
 RUN_STATE = "litrig.Checkpointing"
+#: The key of what each rank needs to resume exactly: its loaders' positions and the attributes that have changed.
+RANK_STATES = "litrig_ranks"
+#: The key of the list that says which plain values stand for other types.
+CONVERSIONS = "litrig_types"
 
 #: Where in the training loop a checkpoint was saved.
 #: step: between two steps of an epoch that has begun.
@@ -46,6 +51,8 @@ class ModelInfo(TypedDict, total=False):
     division: SplitSizes | None
     #: The end of a forecaster's training data, in Unix milliseconds.
     trained_until: int | None
+    #: In a checkpoint that the user's own ModelCheckpoint saved: the run that it is of.
+    run_id: str
     # Only an export has the rest.
     step: int
     settings: dict[str, Any]
@@ -76,12 +83,15 @@ class RunState(TypedDict, total=False):
     #: The Trainer's max_steps and max_epochs.
     limits: list[int | None]
     best: BestScore | None
+    #: The settings that say how much of the validation split the best score is of.
+    validation_sample: dict[str, Any]
     metrics: dict[str, float]
     #: What must stay the same for the run to go on.
     settings: dict[str, Any]
     #: What may change, at the price of other rounding.
     environment: dict[str, Any]
     changes: list[Change]
+    are_ranks_alike: bool
 
 
 def model_info(checkpoint: Mapping[str, Any]) -> ModelInfo:
@@ -122,3 +132,10 @@ def is_our_model(path: str) -> bool:
 def own_settings(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
     """Drops the hyperparameters that LightningCLI adds, which are no arguments of the class."""
     return {name: value for name, value in hyperparameters.items() if not name.startswith("_")}
+
+
+def own_arguments(kind: type, hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Also drops those that a subclass passes to its base, and does not take itself."""
+    parameters = inspect.signature(kind).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in own_settings(hyperparameters).items() if takes_any or name in parameters}

@@ -137,15 +137,6 @@ def find_model_class(saved_path: str, run: StrPath | None = None) -> "type[Light
     return import_class(in_config, LightningModule) if in_config else None
 
 
-def import_runs_model(run: StrPath) -> None:
-    """Imports the model's class that a local run folder's config.yaml names, if it can be imported from here."""
-    from lightning import LightningModule
-
-    with contextlib.suppress(UserError):
-        if path := class_in_config(local_config(run), "model"):
-            import_class(path, LightningModule)
-
-
 def why_not_imported(saved_path: str) -> str:
     if saved_path.startswith("__main__."):
         return "It was defined in a script or a notebook, so put the class in a file that can be imported."

@@ -36,6 +36,7 @@ class RunFolder:
         self.log = self.root / "train.log"
         self.data = self.root / "data"
         self.stop_file = self.root / "STOP"
+        self.ended = self.root / "ended.json"
         self.lock = self.root / ".lock"
 
     def __str__(self) -> str:

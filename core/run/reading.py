@@ -8,8 +8,10 @@ from typing import IO, Any
 
 from ..errors import UserError, require
 from ..messages import warn
-from .checkpoint import Checkpoint, model_info
+from .checkpoint import CONVERSIONS, Checkpoint, model_info
 from .folder import FORMAT, RunFolder, check_format, shown
+from .pickled import load_without_objects
+from .plain import from_plain, to_plain
 
 #: What ``torch.load`` raises for a file that is damaged, or that torch did not write.
 UNREADABLE = (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError)
@@ -24,22 +26,37 @@ def load_safely(source: Path | IO[bytes], mmap: bool = False) -> Any:
         return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
 
 
+def with_plain_values(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns a copy that ``torch.load(weights_only=True)`` reads, whatever the user's objects have put into it."""
+    plain, conversions = to_plain(checkpoint)
+    return plain | {CONVERSIONS: conversions} if conversions else plain
+
+
+def restore_types(checkpoint: Checkpoint) -> Checkpoint:
+    """Undoes :func:`with_plain_values`, in place."""
+    return from_plain(checkpoint, checkpoint.pop(CONVERSIONS, []))
+
+
 def read_checkpoint(path: Path, lazily: bool = True) -> Checkpoint:
     """Opens a checkpoint. Read ``lazily``, its tensors stay on disk until they are used."""
     require(path.is_file(), f"There is no checkpoint at {shown(path)}.")
+    # Windows will not replace a file that is mapped.
+    mmap = lazily and sys.platform != "win32"
     try:
-        # Windows will not replace a file that is mapped.
-        checkpoint = load_safely(path, mmap=lazily and sys.platform != "win32")
+        try:
+            checkpoint = load_safely(path, mmap)
+        except pickle.UnpicklingError:
+            checkpoint = load_without_objects(path, mmap)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{shown(path)} holds more than tensors and plain values, and litrig runs no code from a file. "
-            "Keep only plain values in hyperparameters and callback state."
+            "Keep only plain values in the state of callbacks and schedulers."
         ) from error
     except UNREADABLE as error:
         raise UserError(f"{shown(path)} is damaged, or is no checkpoint. Use another of the run's.") from error
     require(isinstance(checkpoint, dict) and "state_dict" in checkpoint, f"{shown(path)} is no Lightning checkpoint.")
     check_format(model_info(checkpoint).get("format", FORMAT), shown(path))
-    return checkpoint
+    return restore_types(checkpoint)
 
 
 def step_of(path: Path) -> int:

@@ -1,1 +1,1 @@
-"""How the loaders order samples, make batches and run workers."""
+"""How the loaders order samples and make batches."""

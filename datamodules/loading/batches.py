@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -17,15 +17,29 @@ from .order import Draw
 _PROBED_SAMPLES = 8
 
 
+@runtime_checkable
+class MakesBatches(Protocol):
+    def make_batch(self, draw: Draw) -> Any:
+        """Makes a whole batch in one vectorised step, with no randomness but the draw's seeds."""
+
+
+@runtime_checkable
+class Fingerprinted(Protocol):
+    @property
+    def fingerprint(self) -> Any:
+        """Identifies the dataset's content, so that a resume on other data is refused."""
+
+
 class Batches(Dataset):
-    """A dataset indexed by :class:`Draw`. One with ``make_batch(draw)`` makes it in one vectorised step."""
+    """Wraps a map-style dataset as one that is indexed by :class:`Draw`, and whose items are batches."""
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset = dataset
         self.collate_fn = collate_fn or default_collate
+        self._makes_batches = isinstance(dataset, MakesBatches)
 
     def __getitem__(self, draw: Draw) -> Any:
-        if hasattr(self.dataset, "make_batch"):
+        if self._makes_batches:
             return self.dataset.make_batch(draw)
         with contextlib.nullcontext() if get_worker_info() else isolate_rng(include_cuda=False):
             return self.collate_fn(list(map(self._sample, draw.indices.tolist(), draw.seeds.tolist())))
@@ -37,7 +51,7 @@ class Batches(Dataset):
         return self.dataset[index]
 
     def probe(self) -> str:
-        """A digest of the arrays, numbers and text in a few samples, for a dataset that has no ``fingerprint``."""
+        """Returns a digest of the arrays, numbers and text in a few samples, for a dataset with no ``fingerprint``."""
         digest = hashlib.sha256()
 
         def add(value: Any) -> None:

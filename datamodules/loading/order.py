@@ -1,4 +1,4 @@
-"""Which sample comes when. Pure functions of the seed and the position, so a resume has no state to restore."""
+"""Decides which sample comes when, from the seed and the position alone. Stored runs depend on every number here."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ _POSITIONS_AT_ONCE = 8192
 
 
 def mix(values: np.ndarray, *keys: int) -> np.ndarray:
-    """Scramble integers into uint64 with SplitMix64, under any number of keys."""
+    """Scrambles integers into uint64 with SplitMix64, under any number of keys."""
     mixed = values.astype(np.uint64)
     for key in keys:
         mixed = mixed + np.uint64((key + 1) * 0x9E3779B97F4A7C15 % 2**64)
@@ -21,7 +21,7 @@ def mix(values: np.ndarray, *keys: int) -> np.ndarray:
 
 
 def permuted(positions: np.ndarray, size: int, *keys: int) -> np.ndarray:
-    """The entries at ``positions`` of a keyed permutation of ``range(size)``, which is never built.
+    """Returns the entries at ``positions`` of a keyed permutation of ``range(size)``, which is never built.
 
     A Feistel network permutes the next power of four; values that land outside the range go through it again.
     """
@@ -71,6 +71,7 @@ class TrainOrder:
         return -(-self.samples // self.global_batch) * self.accumulation
 
     def draws(self, epoch: int, first_batch: int, rank: int) -> Iterator[Draw]:
+        """Yields one rank's micro-batches, from ``first_batch`` to the end of the epoch."""
         stride = max(1, _POSITIONS_AT_ONCE // self.batch_size)
         for start in range(first_batch, self.batches_per_epoch, stride):
             batches = np.arange(start, min(start + stride, self.batches_per_epoch))
@@ -84,7 +85,7 @@ class TrainOrder:
 
 @dataclass(frozen=True)
 class EvalOrder:
-    """Every sample once, or ``limit`` evenly spaced ones, in equally many batches on every rank and no padding.
+    """Gives every sample once, or ``limit`` evenly spaced ones, in equally many unpadded batches on each rank.
 
     The last round of batches is shared out evenly. If it has fewer samples than there are ranks, it joins the
     round before. If the whole split has, every rank takes all of it, which leaves every mean as it is.

@@ -145,16 +145,6 @@ def test_a_loss_that_is_not_finite_replaces_nothing(hook, log_every):
     assert workflows.status("run")["state"] == "failed"
 
 
-def test_hyperparameters_that_would_not_reload_are_refused_at_the_start():
-    model = TheirModule()
-    model.hparams.folder = Path("fine")
-    workflows.trainer("run", max_epochs=1).fit(model, TheirData())
-    workflows.trainer("run", max_epochs=2).fit(model, TheirData())
-    model.hparams.extra = TheirData
-    with pytest.raises(UserError, match="hyperparameter extra"):
-        workflows.trainer("other", max_epochs=1).fit(model, TheirData())
-
-
 def test_the_callbacks_serve_under_a_stock_trainer():
     def fit(run_dir, *extra):
         lightning.seed_everything(0)

@@ -91,9 +91,9 @@ def test_the_later_step_wins(hub):
     fit("run", stop_at(3))
     shutil.copytree("run", "old/run")
     fit("run", stop_at(8))
-    assert len(fit("old/run", stop_at(9))[0].seen) == 8
+    assert fit("old/run", stop_at(9))[0].trained_here() == 8
     fit_theirs("run", stop_at(12))
-    assert len(fit("run")[0].seen) == 3 * 8
+    assert fit("run")[0].trained_here() == 3 * 8
     assert_same_weights("whole", "run")
 
 
@@ -102,7 +102,7 @@ def test_a_run_that_went_back_replaces_its_later_backup(hub):
     cure = {"model": {"lr": 0.001}, "allow_changes": True, "ckpt_path": "run/checkpoints/step-00000002.ckpt"}
     fit("run", stop_at(4), **cure)
     shutil.rmtree("run")
-    assert len(fit("run", stop_at(5), **cure)[0].seen) == 8
+    assert fit("run", stop_at(5), **cure)[0].trained_here() == 8
 
 
 @pytest.mark.parametrize(
@@ -281,7 +281,7 @@ def test_it_serves_a_stock_trainer_with_lightnings_own_checkpoints(hub):
         saver = ModelCheckpoint("run/checkpoints", save_last=True)
         trainer = lightning.Trainer(max_epochs=epochs, logger=False, callbacks=[sync, saver])
         trainer.fit(model, TheirData(), ckpt_path=sync.resume_path() if resume else None)
-        return len(model.seen)
+        return model.trained_here()
 
     assert stock_fit(1) == 40
     shutil.rmtree("run")
@@ -311,7 +311,7 @@ def test_a_damaged_last_does_not_let_an_older_backup_win(hub):
     fit("run", stop_at(2))
     fit_theirs("run", stop_at(9), checkpoint={"every_n_steps": 2})
     os.truncate("run/checkpoints/last.ckpt", 100)
-    assert len(fit("run", stop_at(9))[0].seen) == 8
+    assert fit("run", stop_at(9))[0].trained_here() == 8
 
 
 def test_a_short_second_run_does_not_take_a_folder_that_may_be_in_use(hub, capsys):

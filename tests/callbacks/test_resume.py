@@ -13,7 +13,6 @@ from litrig.core import Stopped, UserError
 from tests.inputs import prepared_text
 from tests.projects import (
     At,
-    NoisyPoints,
     TheirData,
     TheirModule,
     assert_same_weights,
@@ -51,14 +50,11 @@ def test_a_signal_at_every_step_changes_nothing(setup, hook):
         stops = [step for step, val_loss in steps if val_loss is not None]
     else:
         stops = [step - (hook == "on_train_batch_start") for step, _ in steps[:-1]]
-    seen = []
     for step in stops:
-        module, status = fit_theirs("broken", At(hook, step), **SETUPS[setup])
-        assert status == 128 + signal.SIGTERM
-        seen += module.seen
+        assert fit_theirs("broken", At(hook, step), **SETUPS[setup])[1] == 128 + signal.SIGTERM
     module, status = fit_theirs("broken", **SETUPS[setup])
     assert status == 0
-    assert seen + module.seen == whole.seen
+    assert module.seen == whole.seen
     assert_same_run("whole", "broken")
 
 
@@ -78,7 +74,7 @@ def test_no_finished_step_is_lost_and_no_sample_repeats():
     first, status = fit_theirs("broken", At("on_after_backward", 6, signal.SIGINT))
     assert status == 130
     assert last_checkpoint("broken")["global_step"] == 7
-    assert first.seen + fit_theirs("broken")[0].seen == whole.seen
+    assert len(first.seen) == 7 * 8 and fit_theirs("broken")[0].seen == whole.seen
 
 
 def test_a_validation_is_given_up_and_done_again():
@@ -107,10 +103,9 @@ def test_early_stopping_comes_at_the_same_step_and_stays(interval, capsys):
     fit("broken", At("on_train_batch_end", 3))
     fit("broken", At("on_validation_batch_start", 10 if interval == 1.0 else 6))
     fit("broken")
-    assert fit("broken")[0].seen == []
+    assert fit("broken")[0].trained_here() == 0
     printed = capsys.readouterr().err
     assert "already finished" in printed
-    assert "steers this run" not in printed
     assert_same_run("whole", "broken")
 
 
@@ -184,9 +179,9 @@ def test_a_strangers_changed_dataset_is_refused():
 @pytest.mark.parametrize("stop", [("on_train_batch_end", 7), ("on_validation_batch_start", 5)])
 def test_another_micro_batch_repeats_and_skips_nothing(stop):
     whole, _ = fit_theirs("whole")
-    first, _ = fit_theirs("run", At(*stop))
+    fit_theirs("run", At(*stop))
     second, _ = fit_theirs("run", data={"batch_size": 2}, accumulate_grad_batches=4, allow_changes=True)
-    assert first.seen + second.seen == whole.seen
+    assert second.seen == whole.seen
     steps_and_validations = [
         [(s, e, v is None) for s, e, v in history(r, "epoch", "val_loss")] for r in ("whole", "run")
     ]
@@ -265,12 +260,6 @@ def test_training_runs_in_a_thread():
     assert last_checkpoint("run")["global_step"] == 15
 
 
-def test_a_plain_dataloader_is_named_as_inexact(capsys):
-    trainer = workflows.trainer("run", max_epochs=1, limit_val_batches=0)
-    trainer.fit(TheirModule(), torch.utils.data.DataLoader(NoisyPoints(36), 4, shuffle=True))
-    assert "For exact resume use litrig.datamodules.TrainLoader" in capsys.readouterr().err
-
-
 def test_another_runs_checkpoint_is_not_spliced_in():
     fit_theirs("other")
     fit_theirs("run", At("on_train_batch_end", 3))
@@ -278,7 +267,7 @@ def test_another_runs_checkpoint_is_not_spliced_in():
         fit_theirs("run", ckpt_path="other/checkpoints/last.ckpt")
 
 
-def test_a_mean_over_the_epoch_is_logged_and_named_when_it_steers_the_run(capsys):
+def test_a_mean_over_the_epoch_is_logged():
     class WithEpochMean(TheirModule):
         def training_step(self, batch, batch_idx):
             self.log("place", float(batch_idx), on_step=False, on_epoch=True)
@@ -286,4 +275,3 @@ def test_a_mean_over_the_epoch_is_logged_and_named_when_it_steers_the_run(capsys
 
     workflows.trainer("run", max_epochs=2, callbacks=[EarlyStopping("place")]).fit(WithEpochMean(), TheirData())
     assert history("run", "epoch", "place") == [(10, 0, 4.5), (20, 1, 4.5)]
-    assert capsys.readouterr().err.count("place steers this run") == 1

@@ -11,7 +11,6 @@ from litrig import workflows
 from litrig.core import UserError
 from litrig.datamodules import TokenFiles
 from litrig.datamodules.prepare import formats
-from litrig.datamodules.prepare.demo import write_demo_bars
 from litrig.lit_models import GPT
 from litrig.workflows.command.preparation import prepare_once
 from tests.inputs import synthetic_code, synthetic_text
@@ -122,4 +121,10 @@ def test_prepared_folders_keep_the_names_that_stored_runs_know():
         (formats.GRAPHS, "code", text | {"triples": None}),
         (formats.GRAPHS, "long.txt", text | {"triples": "triples.csv", "relations": ["likes"]}),
     ]
-    assert [prepare_once(*case, Path("store")).name for case in cases] == ['5564922a6b0a', 'e8cd8eaf5b47', '99d166b9e8d3', 'd2efadf55a29', 'ccdbea3e8e82']
+    assert [prepare_once(*case, Path("store")).name for case in cases] == [
+        "5564922a6b0a",
+        "e8cd8eaf5b47",
+        "99d166b9e8d3",
+        "d2efadf55a29",
+        "ccdbea3e8e82",
+    ]

@@ -15,7 +15,7 @@ import transformers
 
 from litrig import workflows
 from litrig.core import UserError
-from litrig.core.model_protocols import TransformersModel
+from litrig.core.protocols.trained import TransformersModel
 from litrig.core.tokenizer import Tokenizer
 from litrig.datamodules import TokenFiles
 from litrig.lit_models import GPT, BaseModule

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
 from ...callbacks import EMA, AtomicCheckpointIO, Checkpointing, EarlyStop, Heartbeat, HubSync, WandbRun
-from ...callbacks.resume.settings import check_shapes
+from ...callbacks.resume.settings import builds_layers_late, check_shapes
 from ...core.errors import UserError, require
 from ...core.lightning_internals import callbacks_of
 from ...core.messages import figure, say, warn
@@ -217,7 +217,7 @@ class RigCLI(LightningCLI):
             arguments = self._python_options.with_objects(arguments)
         if self.verb != "fit":
             root = arguments["default_root_dir"] or (self.run.root if self.run else self._scratch)
-            return rig.plain_trainer(**arguments | {"default_root_dir": root})
+            return rig.plain_trainer(None, None, **arguments | {"default_root_dir": root})
         init_from = self._init_from
         self._init_from = None  # so that only the callback holds the source's weights, and can let go of them
         return rig.trainer(
@@ -227,6 +227,7 @@ class RigCLI(LightningCLI):
             init_from=init_from,
             ckpt_path=self._checkpoint_to_go_back_to(),
             config=self._recorded_config,
+            litrig_defaults=True,
             **arguments,
         )
 
@@ -268,7 +269,8 @@ class RigCLI(LightningCLI):
     def _offer_weights(self, model: LightningModule) -> str:
         """Has the Trainer load the trained weights, and returns the ``ckpt_path`` that makes it do so."""
         assert self.trained
-        check_shapes(self.trained.checkpoint["state_dict"], model, self.trained.name)
+        if not builds_layers_late(model):
+            check_shapes(self.trained.checkpoint["state_dict"], model, self.trained.name)
         if self.trainer.is_global_zero:
             say(f"Using {self.trained}.")
         self.trainer.strategy.checkpoint_io = _InMemoryCheckpointIO(self.trained.checkpoint)

@@ -27,6 +27,7 @@ def status(run: StrPath) -> dict[str, Any]:
         "state": state,
         "healthy": state not in UNHEALTHY,
         **{name: beat[name] for name in _FROM_HEARTBEAT},
+        "reason": beat.get("reason"),
         "seconds_left": beat["seconds_left"] if state in ("running", "slow") else None,
         "heartbeat_time": beat["time"],
         "last_progress": beat["last_progress"],
@@ -67,6 +68,7 @@ def describe(found: dict[str, Any]) -> str:
         state += f", {found['phase']}, last progress {ago(found['last_progress'])}"
     rows = {
         "state": state,
+        "reason": found["reason"],
         "error": found["error"],
         "step": f"{found['step']:,}" + (f" of {found['total_steps']:,}" if found["total_steps"] else ""),
         "shard": found["shard"],

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from lightning import Callback, LightningModule, Trainer
 from ...callbacks.resume.settings import check_shapes
 from ...core.errors import require
 from ...core.messages import say
-from ...core.run.checkpoint import class_name, class_path, is_our_model
+from ...core.protocols import HasArchitectureSettings, HasShapelessSettings, HasTokenizer, HasTunableSettings
+from ...core.run.checkpoint import Origin, class_name, class_path, is_our_model, model_info, stamp
 from ...core.run.folder import StrPath
 from ...core.tokenizer import Tokenizer
 from ...lit_models import BaseModule
@@ -20,8 +21,9 @@ from ..weights.trained import Trained, saved_tokenizer
 
 
 def take_shape(arguments: MutableMapping[str, Any], model_class: type, saved: Mapping[str, Any]) -> None:
-    """Give a model the saved settings that make it the same network, wherever it was left at its default."""
-    about_training = {*inspect.signature(BaseModule).parameters, *getattr(model_class, "tunable_settings", ())}
+    """Gives a model the saved settings that make it the same network, wherever it was left at its default."""
+    tunable = model_class.tunable_settings if isinstance(model_class, HasTunableSettings) else ()
+    about_training = {*inspect.signature(BaseModule).parameters, *tunable}
     parameters = inspect.signature(model_class).parameters
     for name, value in saved.items():
         default = parameters[name].default if name in parameters else None
@@ -30,8 +32,9 @@ def take_shape(arguments: MutableMapping[str, Any], model_class: type, saved: Ma
 
 
 def require_same_model(source: Trained, model_class: type) -> None:
-    """Between litrig's own models. A user's module may hold any net, so its weights' names and shapes decide."""
-    theirs, lineage = source.checkpoint.get("litrig", {}).get("model_class", ""), map(class_path, model_class.__mro__)
+    """Refuses one of litrig's models for another. For a user's module, the weights' names and shapes decide."""
+    theirs = model_info(source.checkpoint).get("model_class", "")
+    lineage = map(class_path, model_class.__mro__)
     are_ours = is_our_model(theirs) and is_our_model(class_path(model_class))
     require(
         not are_ours or theirs in lineage,
@@ -40,38 +43,49 @@ def require_same_model(source: Trained, model_class: type) -> None:
     )
 
 
-def _credit(source: str) -> dict[str, Any]:
-    """What a model card says of the source. Of a path it keeps only the name."""
-    path, name = Path(source).expanduser(), source.removeprefix("hf://")
+def _origin(source: str) -> Origin:
+    """Returns what a model card says of the source. Of a path it keeps only the name."""
+    path = Path(source).expanduser()
+    name = source.removeprefix("hf://")
     if not path.exists():
         return {"name": name, "is_hub_model": name.count("/") < 2}
     path = path.absolute()
     return {"name": (path.parents[1] if path.parent.name == "checkpoints" else path).name, "is_hub_model": False}
 
 
+def _architecture_settings(module: LightningModule) -> Sequence[str]:
+    if isinstance(module, HasArchitectureSettings):
+        return module.architecture_settings
+    return module.shapeless_settings if isinstance(module, HasShapelessSettings) else ()
+
+
 class InitFrom(Callback):
-    """A run that has a checkpoint of its own resumes instead."""
+    """Loads the source's weights into a new run. A run that has a checkpoint of its own resumes instead."""
 
     def __init__(self, source: StrPath | Trained) -> None:
         self._opened = source if isinstance(source, Trained) else None
         self.source: StrPath = source.name if isinstance(source, Trained) else source
-        self._credit: dict[str, Any] | None = None
+        self._origin: Origin | None = None
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault("litrig", {})["started_from"] = self._credit
+        stamp(checkpoint, pl_module)["started_from"] = self._origin
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._credit = checkpoint.get("litrig", {}).get("started_from")
+        self._origin = model_info(checkpoint).get("started_from")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        opened, self._opened = self._opened, None
+        opened = self._opened
+        self._opened = None
+        if trainer.global_step:
+            return  # a second fit on this Trainer goes on from the weights in memory
         if trainer.ckpt_path:
             if trainer.is_global_zero:
                 say(f"--init_from {self.source} is not used: this run has a checkpoint of its own.")
             return
         source = opened or open_source(os.fspath(self.source))
         require_same_model(source, type(pl_module))
-        theirs, ours = saved_tokenizer(source.checkpoint), getattr(pl_module, "tokenizer", None)
+        theirs = saved_tokenizer(source.checkpoint)
+        ours = pl_module.tokenizer if isinstance(pl_module, HasTokenizer) else None
         require(
             not (theirs and isinstance(ours, Tokenizer)) or theirs.vocabulary == ours.vocabulary,
             f"The data has another vocabulary than {source.name} was trained on. Give --data.path raw files of the "
@@ -79,13 +93,13 @@ class InitFrom(Callback):
         )
         check_shapes(source.checkpoint["state_dict"], pl_module, source.name, " --shape_from_init true takes them.")
         saved = source.checkpoint.get("hyper_parameters", {})
-        for name in getattr(pl_module, "architecture_settings", ()):
+        for name in _architecture_settings(pl_module):
             require(
                 saved.get(name, pl_module.hparams[name]) == pl_module.hparams[name],
                 f"{source.name} was trained with --model.{name} {saved.get(name)}, not {pl_module.hparams[name]}. "
                 "Its weights would fit and mean something else, so give the same value.",
             )
         pl_module.load_state_dict(source.checkpoint["state_dict"], strict=pl_module.strict_loading)
-        self._credit = _credit(source.name)
+        self._origin = _origin(source.name)
         if trainer.is_global_zero:
             say(" ".join([f"Starting from the weights of {source}.", *source.notes]))

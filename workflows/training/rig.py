@@ -1,16 +1,14 @@
-"""A stock Lightning Trainer with the rig attached."""
+"""Builds a stock Lightning Trainer with the rig attached."""
 
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
-from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 
 from ...callbacks import (
     EMA,
@@ -29,17 +27,18 @@ from ...callbacks import (
 from ...callbacks.hub_sync import REPO_VARIABLE
 from ...callbacks.resume.run_lock import RunLock, RunUnlock
 from ...callbacks.watch.run_log import RunLog
+from ...core import lightning_internals as internals
 from ...core import stop
 from ...core.errors import UserError, require
-from ...core.messages import warn
 from ...core.run.folder import RunFolder, StrPath
 from ..weights.trained import Trained
-from .ddp import SteadyDDP, tie_ranks_together
+from .ddp import tie_ranks_together
+from .habits import RunCheckpoints, StockHabits
 from .init_from import InitFrom
+from .package import native, package_in_use
 from .run_config import RunConfig
 
 Options = Mapping[str, Any] | None
-_PLAIN_DDP = ("ddp", "ddp_find_unused_parameters_true")
 
 
 def trainer(
@@ -55,9 +54,11 @@ def trainer(
     init_from: StrPath | Trained | None = None,
     ckpt_path: StrPath | None = None,
     config: Options = None,
+    litrig_defaults: bool = False,
+    trainer_class: type[Any] | None = None,
     **kwargs: Any,
 ) -> Trainer:
-    """A ``lightning.Trainer`` whose ``fit`` starts the run in ``run_dir``, or goes on with it exactly.
+    """Returns a ``lightning.Trainer`` whose ``fit`` starts the run in ``run_dir``, or resumes it exactly.
 
     Args:
         run_dir: The run folder.
@@ -71,68 +72,90 @@ def trainer(
         init_from: A run, checkpoint, export or GPT-2 whose weights a new run starts from.
         ckpt_path: Go back to this checkpoint instead of going on from the last.
         config: What to record as config.yaml; by default the module's and the DataModule's hyperparameters.
-        **kwargs: Arguments of ``lightning.Trainer``. A whole ``val_check_interval`` counts optimizer steps.
+        litrig_defaults: Treat your own module and loaders as litrig's: mixed precision on a GPU, and a
+            val_check_interval in optimizer steps. By default they train as under a stock Trainer.
+        trainer_class: The Trainer's class; by default that of the Lightning package which the project imports.
+        **kwargs: Arguments of ``lightning.Trainer``.
     """
     run = RunFolder(run_dir)
     require(not run.root.is_file(), f"--run_dir {run} is a file. Give a folder.")
-    for name in ("val_check_interval", "accumulate_grad_batches", "limit_train_batches", "max_steps", "max_epochs"):
+    for name in ("val_check_interval", "accumulate_grad_batches"):
+        require(kwargs.get(name) != 0, f"--trainer.{name} must not be 0.")
+    for name in ("limit_train_batches", "max_steps", "max_epochs") if litrig_defaults else ():
         require(kwargs.get(name) != 0, f"--trainer.{name} must not be 0.")
     require((kwargs.get("accumulate_grad_batches") or 1) > 0, "--trainer.accumulate_grad_batches must be above 0.")
+    kwargs = {name: _as_builtin(value) for name, value in kwargs.items()}
+    package: Any = (trainer_class and internals.package_of(trainer_class)) or package_in_use(kwargs.values())
     if kwargs.get("fast_dev_run"):
-        return plain_trainer(**kwargs)  # a trial must leave nothing that a real run would resume from
+        # A trial must leave nothing that a real run would resume from.
+        _fill(kwargs, precision=None if litrig_defaults or _has(kwargs.get("plugins"), "Precision") else "32-true")
+        return plain_trainer(package, trainer_class, **kwargs)
 
     saver = Checkpointing(run_dir, allow_changes=allow_changes, start_from=ckpt_path, **(checkpoint or {}))
-    repo_id = (hub or {}).get("repo_id")
-    sync = HubSync(run_dir, **(hub or {})) if (os.environ.get(REPO_VARIABLE) if repo_id is None else repo_id) else None
+    sync = _hub_sync(run_dir, hub or {})
     lock = RunLock(run)
-    # The order matters. The folder is locked, then pulled, then checked, and only then written to. A save comes
-    # before the user's hooks for the next batch, which a resume will run.
+    is_default_precision = kwargs.get("precision") is None and not _has(kwargs.get("plugins"), "Precision")
+    has_length = kwargs.get("max_epochs") is not None
+    is_mixed = is_default_precision and best_precision(kwargs.get("accelerator", "auto")) != "32-true"
+    habits = StockHabits(run, is_mixed and not litrig_defaults, has_length)
+    # The order matters. The folder is locked, then pulled, then checked, and only then written to.
     rig: list[Callback | None] = [
-        *(lock, Signals(), RunLog(run), StepValidation(), sync, saver, Reseed()),
+        *(lock, Signals(), RunLog(run), StepValidation(always=litrig_defaults), sync, habits, saver, Reseed()),
         InitFrom(init_from) if init_from else None,
         EMA(**ema) if ema and ema.get("decay") is not None else None,
         EarlyStop(**early_stopping) if early_stopping and early_stopping.get("patience") is not None else None,
         *(RunConfig(run, dict(config or {})), Telemetry(run_dir), Heartbeat(run_dir, **(heartbeat or {}))),
         WandbRun(run_dir, config=config, **wandb) if wandb and wandb.get("project") else None,
     ]
-    kwargs["callbacks"] = [*filter(None, rig), *_as_list(kwargs.get("callbacks")), RunUnlock(lock)]
-    if kwargs.get("logger") in (None, True):
-        kwargs["logger"] = TensorBoardLogger(run.root, name="tensorboard", version="", default_hp_metric=False)
-    _fill(kwargs, default_root_dir=run.root, log_every_n_steps=10)
-    made = plain_trainer(**kwargs)
+    theirs = _as_list(kwargs.get("callbacks"))
+    is_barebones = kwargs.get("barebones")
+    if kwargs.get("enable_checkpointing") is None and not _has(theirs, "Checkpoint") and not is_barebones:
+        theirs.append(native(RunCheckpoints(saver), package.callbacks.Checkpoint))
+    kwargs["callbacks"] = [*filter(None, rig), *theirs, RunUnlock(lock)]
+    if not is_barebones:
+        if kwargs.get("logger") in (None, True):
+            logger = package.loggers.TensorBoardLogger
+            kwargs["logger"] = logger(run.root, name="tensorboard", version="", default_hp_metric=False)
+        _fill(kwargs, log_every_n_steps=10)
+    _fill(kwargs, default_root_dir=run.root)
+    made = plain_trainer(package, trainer_class, **kwargs)
+    internals.add_loop_hooks(made)
 
     if made.world_size > 1:
         tie_ranks_together(made)
         if stop.command_started:
             stop.listen()
-        if made.world_size > 2 and made.is_global_zero and not isinstance(made.strategy, SteadyDDP):
-            warn(
-                f"With {type(made.strategy).__name__} a resumed run may round differently from an unbroken one. "
-                'For exact resume use strategy="ddp".'
-            )
-    made.ckpt_path = saver.resume_path() or (sync.resume_path() if sync else None)
+    saver.default_path = made.ckpt_path = saver.resume_path() or (sync.resume_path() if sync else None)
     return made
 
 
-def plain_trainer(**kwargs: Any) -> Trainer:
-    """A Trainer with litrig's defaults for precision, strategy and progress, that writes no files of its own."""
-    callbacks, plugins = _as_list(kwargs.get("callbacks")), _as_list(kwargs.get("plugins"))
-    if kwargs.get("enable_progress_bar") is not False and not _has(callbacks, ProgressBar):
-        callbacks.append(Progress())
-    strategy = kwargs.get("strategy") or "auto"
+def _hub_sync(run_dir: StrPath, options: Mapping[str, Any]) -> HubSync | None:
+    """An empty repo_id turns the backup off, whatever the environment says."""
+    repo_id = options.get("repo_id")
+    is_wanted = os.environ.get(REPO_VARIABLE) if repo_id is None else repo_id
+    return HubSync(run_dir, **options) if is_wanted else None
+
+
+def plain_trainer(package: ModuleType | None = None, trainer_class: type[Any] | None = None, **kwargs: Any) -> Trainer:
+    """Returns a Trainer with litrig's defaults for precision, DDP and progress, which writes no files of its own."""
+    library: Any = package or internals.package_of(Trainer)
+    callbacks = _as_list(kwargs.get("callbacks"))
+    wants_progress = kwargs.get("enable_progress_bar") is not False and not kwargs.get("barebones")
+    if wants_progress and not _has(callbacks, "ProgressBar"):
+        callbacks.append(native(Progress(), library.callbacks.ProgressBar))
     kwargs |= _from_torchrun(kwargs)
-    if isinstance(strategy, str) and not _has(plugins, CheckpointIO):
-        plugins.append(AtomicCheckpointIO())
-    if not _has(plugins, Precision):
+    if not _has(kwargs.get("plugins"), "Precision"):
         _fill(kwargs, precision=best_precision(kwargs.get("accelerator", "auto")))
-    _fill(kwargs, logger=False, enable_model_summary=False, enable_checkpointing=_has(callbacks, Checkpoint))
-    kwargs.update(callbacks=callbacks, plugins=plugins)
+    _fill(kwargs, logger=False, enable_model_summary=False, enable_checkpointing=_has(callbacks, "Checkpoint"))
+    _fill(kwargs, strategy="auto")
     try:
-        if strategy == "auto" and _picks_plain_ddp(kwargs):
-            strategy = "ddp"
-        return Trainer(**{**kwargs, "strategy": SteadyDDP() if strategy in _PLAIN_DDP else strategy})
-    except ValueError as error:
+        made = (trainer_class or library.Trainer)(**kwargs | {"callbacks": callbacks})
+    except (ValueError, TypeError) as error:
         raise UserError(f"The Trainer refuses its options: {error}") from error
+    if type(made.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
+        made.strategy.checkpoint_io = AtomicCheckpointIO()
+    internals.fix_gradient_buckets(made)
+    return made
 
 
 def _from_torchrun(kwargs: Mapping[str, Any]) -> dict[str, int]:
@@ -143,32 +166,35 @@ def _from_torchrun(kwargs: Mapping[str, Any]) -> dict[str, int]:
     return {"devices": here, "num_nodes": int(os.environ["WORLD_SIZE"]) // here}
 
 
-def _picks_plain_ddp(kwargs: Mapping[str, Any]) -> bool:
-    """Ask Lightning what "auto" would mean here."""
-    hardware = {name: kwargs[name] for name in ("accelerator", "devices", "num_nodes") if name in kwargs}
-    devices = hardware.get("devices", "auto")
-    is_one = devices in (1, "1") or (devices == "auto" and torch.cuda.device_count() <= 1)
-    if is_one and hardware.get("num_nodes", 1) == 1:
-        return False
-    strategy = Trainer(**hardware, logger=False, enable_checkpointing=False).strategy
-    return isinstance(strategy, DDPStrategy) and not strategy.launcher.is_interactive_compatible  # type: ignore[union-attr]
-
-
 def best_precision(accelerator: object) -> str:
-    """bf16 where the GPU has it, fp16 with a scaler on older GPUs, and fp32 on a CPU or Apple's MPS."""
+    """Returns bf16 where the GPU has it, fp16 with a scaler on older GPUs, and fp32 on a CPU or Apple's MPS."""
     if accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
         return "32-true"
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+
+
+def _as_builtin(value: Any) -> Any:
+    """Hydra hands over its own kind of list."""
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | list | tuple) else value
 
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _has(items: list[Any], kind: type) -> bool:
-    return any(isinstance(item, kind) for item in items)
+def _has(items: Any, class_name: str) -> bool:
+    return any(internals.is_a(item, class_name) for item in _as_list(items))
 
 
 def _fill(kwargs: dict[str, Any], **defaults: Any) -> None:
     # LightningCLI passes None for whatever was not given.
     kwargs.update({name: value for name, value in defaults.items() if kwargs.get(name) is None})
+
+
+def _with_trainer_arguments(signature: inspect.Signature) -> inspect.Signature:
+    """Spells out ``**kwargs``, so that ``help`` and a user's LightningCLI see the Trainer's arguments."""
+    *own, _ = signature.parameters.values()
+    return signature.replace(parameters=[*own, *inspect.signature(Trainer).parameters.values()])
+
+
+trainer.__signature__ = _with_trainer_arguments(inspect.signature(trainer))  # type: ignore[attr-defined]

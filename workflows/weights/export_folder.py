@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ...core.errors import UserError, first_line, require
 from ...core.files import atomic_file, read_json, write_json, write_text
-from ...core.model_protocols import AddsExportFiles, ConvertsToTransformers
+from ...core.protocols.trained import AddsExportFiles, ConvertsToTransformers
 from ...core.run.checkpoint import Checkpoint, ModelInfo, model_info, own_settings
+from ...core.run.classes import find_model_class
 from ...core.run.folder import FORMAT, RunFolder, check_format, shown
 from ...core.secrets import without_secrets
 from ...core.tokenizer import Tokenizer
 from .model_card import model_card
-from .model_classes import find_model_class
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

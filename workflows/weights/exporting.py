@@ -1,19 +1,20 @@
 """The export verb."""
 
+import contextlib
 from pathlib import Path
 
 from lightning import LightningModule
 
-from ...core.errors import require
+from ...core.errors import UserError, require
 from ...core.files import atomic_folder
 from ...core.messages import say
 from ...core.run.checkpoint import class_path, model_info
+from ...core.run.classes import find_model_class
 from ...core.run.folder import RunFolder, StrPath, shown
 from ...datamodules.prepare.sources import new_folder
 from .export_folder import write_export
 from .hub_models import open_for_export, upload_export
 from .measurements import measurements_of
-from .model_classes import find_model_class
 from .trained import open_trained
 
 
@@ -45,7 +46,8 @@ def export(
     require("model_class" in model_info(checkpoint), f"{trained.name} was not saved by litrig.")
     say(f"Using {trained}.")
     named_class = model_info(checkpoint)["model_class"]
-    model_class = model_class or find_model_class(named_class)
+    with contextlib.suppress(UserError):  # the weights can be exported even when the class is gone
+        model_class = model_class or find_model_class(named_class, run)
     if model_class is None:
         say(
             f"{named_class} has not been imported, so any files that it adds to an export are left out. "

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...core.messages import figure
-from ...core.model_protocols import HasUsageExample
+from ...core.protocols.trained import HasUsageExample
 from ...core.run.checkpoint import ModelInfo, Origin, class_name, class_path, is_our_model
 
 _LOAD_EXAMPLE = "litrig.workflows.load(FOLDER, model_class)"

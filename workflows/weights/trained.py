@@ -10,10 +10,11 @@ from lightning import LightningModule
 
 from ...core.errors import UserError, require
 from ...core.messages import say, warn
-from ...core.model_protocols import NamesInferenceVerb
-from ...core.run.checkpoint import AVERAGED, Checkpoint, model_info, own_settings, use_averaged
+from ...core.protocols.trained import NamesInferenceVerb
+from ...core.run.checkpoint import AVERAGED, Checkpoint, model_info, own_arguments, use_averaged
 from ...core.run.classes import find_model_class, why_not_imported
 from ...core.run.folder import RunFolder, StrPath, shown
+from ...core.run.plain import unreadable_in
 from ...core.run.reading import is_intact, newest_intact, read_checkpoint
 from ...core.tokenizer import Tokenizer
 from .export_folder import is_export, read_export
@@ -98,8 +99,17 @@ def load(run: StrPath, model_class: type[LightningModule] | None = None) -> Ligh
     say(f"Using {trained}.")
     checkpoint = trained.checkpoint
     model_class = model_class or _named_class(trained, run)
-    module = model_class(**own_settings(checkpoint.get("hyper_parameters", {})))
+    arguments = own_arguments(model_class, checkpoint.get("hyper_parameters", {}))
+    objects = [name for name, value in arguments.items() if unreadable_in(value)]
+    require(
+        not objects,
+        f"{model_class.__name__} was given objects as {', '.join(objects)}, which only code can make. Build the module "
+        "yourself, and pass it to a Trainer with this checkpoint as ckpt_path.",
+    )
+    module = model_class(**arguments)
     module.configure_model()
+    if not checkpoint["state_dict"].keys() <= module.state_dict().keys():
+        module.setup("fit")  # where some modules build their layers
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
     return module.eval()

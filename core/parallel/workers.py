@@ -12,7 +12,7 @@ from multiprocessing import resource_tracker
 
 import psutil
 
-from ...core.stop import STOP_SIGNALS
+from ..stop import STOP_SIGNALS
 
 _CHECK_SECONDS = 0.25
 

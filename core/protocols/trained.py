@@ -1,6 +1,6 @@
 """What export and the inference verbs ask of a model's class.
 
-As in :mod:`.protocols`, each protocol is optional and is met by having its members, so a plain LightningModule can
+Like the others, each protocol is optional and is met by having its members, so a plain LightningModule can
 offer any of them. An export never builds the model, which is why its hooks are class methods. ``settings`` are the
 model's hyperparameters.
 """
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from .tokenizer import Tokenizer
+    from ..tokenizer import Tokenizer
 
 
 @runtime_checkable

@@ -4,12 +4,12 @@ Each protocol is optional, and is met by having its members: nothing has to inhe
 DataModule or loader can therefore offer any of them.
 """
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
-    from .run.checkpoint import SplitSizes
-    from .tokenizer import Tokenizer
+    from ..run.checkpoint import SplitSizes
+    from ..tokenizer import Tokenizer
 
 # Asked of a DataModule.
 
@@ -60,8 +60,14 @@ class CountsBatches(Protocol):
 
 @runtime_checkable
 class ResumesItself(Protocol):
+    #: The Trainer that reads it. litrig sets this where it is None.
+    trainer: Any
+
     def resume_settings(self) -> dict[str, Any]:
-        """Returns what decides the batches. Such a loader takes its position from the Trainer."""
+        """Returns what decides the batches, for comparison with a checkpoint."""
+
+    def batches_from(self, epoch: int, cycle: int, first_batch: int) -> Iterator[Any]:
+        """Returns the rest of a pass. ``cycle`` is above 0 where a short loader begins again beside a longer one."""
 
 
 # Asked of a LightningModule, or of its class.
@@ -83,6 +89,12 @@ class HasTunableSettings(Protocol):
 class HasArchitectureSettings(Protocol):
     #: The hyperparameters that change what the weights mean without changing their shapes.
     architecture_settings: Sequence[str]
+
+
+@runtime_checkable
+class HasShapelessSettings(Protocol):
+    #: Another name for ``architecture_settings``.
+    shapeless_settings: Sequence[str]
 
 
 @runtime_checkable

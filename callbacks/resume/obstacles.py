@@ -1,0 +1,34 @@
+"""Says, before the first step, what will keep a run from resuming exactly."""
+
+from collections.abc import Iterator
+
+import torch
+from lightning import Trainer
+
+from ...core import lightning_internals as internals
+from ..reseed import Reseed
+from ..state.project import foreign_parts
+
+
+def obstacles(trainer: Trainer) -> Iterator[str]:
+    """Yields each cause, with its cure."""
+    strategy = trainer.strategy
+    reseed = internals.find_callback(trainer, Reseed)
+    if reseed is None:
+        yield "The Trainer has no Reseed callback, so dropout and other random draws differ after a resume."
+    elif not reseed.has_users_seed and trainer.lightning_module in foreign_parts(trainer):
+        yield (
+            "No seed is set, so what is drawn before training, such as the first weights or a random split, differs on "
+            "each start. Call lightning.seed_everything first."
+        )
+    if internals.validates_by_clock(trainer):
+        yield "--trainer.val_check_interval is a time, so validations, and whatever they steer, come at other steps."
+    if strategy.root_device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+        yield "Some CUDA kernels add in no fixed order. For equal weights give --trainer.deterministic true."
+    elif strategy.root_device.type == "cuda" and torch.backends.cudnn.benchmark:
+        yield "cuDNN picks its kernels by timing them. For equal weights give --trainer.benchmark false."
+    if trainer.world_size > 2 and not internals.has_fixed_gradient_buckets(trainer):
+        yield (
+            f"With this {type(strategy).__name__} a resumed run may add the ranks' gradients in another order. "
+            "For equal weights give --trainer.strategy ddp."
+        )

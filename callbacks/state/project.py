@@ -1,0 +1,255 @@
+"""Saves what training has changed in the user's module, DataModule and callbacks, and restores it on resume.
+
+A resume in mid-epoch cannot call ``on_train_epoch_start`` again, since some hooks must not run twice. So the effects
+of all hooks are saved instead: every attribute that differs from what it was when the fit began, the layers' modes and
+``requires_grad`` among them. The exception is a hook that made something which is no data, such as a new transform or
+optimizer. Only running it again can make that, and the saved values are then laid over whatever else it did.
+"""
+
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any, TypedDict
+
+from lightning import Trainer
+
+from ...core import lightning_internals as internals
+from ...core.messages import warn
+from .tracker import Change, Changes, Tracker
+from .values import SMALL, size_of
+
+#: Those of Lightning's callbacks that keep state outside their ``state_dict``.
+_LIGHTNINGS_TRACKED = ("ModelCheckpoint", "StochasticWeightAveraging", "WeightAveraging", "SpikeDetection")
+#: A larger value in a DataModule or a dataset is taken for a cache.
+LARGEST_DATA_VALUE = 64 * SMALL
+
+
+class SavedProject(TypedDict):
+    #: What changed since the first epoch began.
+    changes: Changes
+    #: What the hooks before the first epoch set. These hooks run again, and may set it otherwise.
+    start_changes: Changes
+    #: What no checkpoint can hold, by path, with its kind.
+    unsavable: dict[str, str]
+    #: The epochs whose start hooks made such things, and the paths of what they made.
+    building_epochs: list[int]
+    built: list[str]
+    #: The whole numbers that the callbacks were made with, at the run's first start.
+    first_counters: dict[str, int]
+
+
+def is_foreign(part: object) -> bool:
+    return part is not None and not type(part).__module__.startswith("litrig.")
+
+
+def foreign_callbacks(trainer: Trainer) -> list[Any]:
+    """Returns the callbacks that may steer training and are not litrig's."""
+
+    def may_steer(callback: object) -> bool:
+        if internals.is_a(callback, "ProgressBar", "Timer", "ModelSummary", "ThroughputMonitor", "DeviceStatsMonitor"):
+            return False
+        return is_foreign(callback) and not internals.is_a(callback, "LearningRateMonitor")
+
+    return list(filter(may_steer, internals.callbacks_of(trainer)))
+
+
+def foreign_parts(trainer: Trainer) -> list[Any]:
+    parts = [trainer.lightning_module, internals.datamodule_of(trainer)]
+    return [*foreign_callbacks(trainer), *filter(is_foreign, parts)]
+
+
+def with_own_hook(trainer: Trainer, *names: str) -> list[Any]:
+    """Returns those of the foreign callbacks and the module that define one of these hooks, in calling order."""
+
+    def defines(part: object, name: str) -> bool:
+        hook = getattr(part, name, None)
+        is_default = getattr(hook, "__qualname__", "").startswith(("Callback.", "ModelHooks.", "DataHooks."))
+        return hook is not None and not is_default and not getattr(hook, "__module__", "").startswith("litrig.")
+
+    parts = [*foreign_callbacks(trainer), trainer.lightning_module]
+    return [part for part in parts if any(defines(part, name) for name in names)]
+
+
+def _tracked_callbacks(trainer: Trainer) -> dict[str, object]:
+    tracked: dict[str, object] = {}
+    for callback in foreign_callbacks(trainer):
+        if not internals.is_lightnings(type(callback)) or internals.is_a(callback, *_LIGHTNINGS_TRACKED):
+            name = type(callback).__name__
+            while name in tracked:
+                name += "'"
+            tracked[name] = callback
+    return tracked
+
+
+def callback_counters(trainer: Trainer) -> dict[str, int]:
+    """Returns the callbacks' whole-number attributes, by path."""
+    return {
+        f"{owner}.{name}": value
+        for owner, callback in _tracked_callbacks(trainer).items()
+        for name, value in vars(callback).items()
+        if type(value) is int
+    }
+
+
+class ProjectState:
+    """Follows one fit's objects from before their ``on_fit_start`` hooks.
+
+    Args:
+        trainer: The Trainer of the fit.
+        first_counters: What :func:`callback_counters` gave before a checkpoint was loaded.
+    """
+
+    def __init__(self, trainer: Trainer, first_counters: dict[str, int]) -> None:
+        self._first_counters = first_counters
+        self._trainer = trainer
+        self._weights = {id(weight) for weight in trainer.lightning_module.parameters()}
+        self._at_fit_start = self._tracker()
+        self._at_first_epoch = self._at_fit_start
+        self._at_validation: Tracker | None = None
+        self._building_epochs: list[int] = []
+        self._built: set[str] = set()
+        self._warned_of: set[str] = set()
+        #: Saved again even if they have not changed since: a notebook's module had them before this fit began.
+        self._restored: set[str] = set()
+
+    def _tracker(self) -> Tracker:
+        return Tracker(self._roots, self._weights)
+
+    def _roots(self) -> dict[str, object]:
+        trainer = self._trainer
+        roots: dict[str, object] = {"module": trainer.lightning_module, "trainer": trainer}
+        if is_foreign(datamodule := internals.datamodule_of(trainer)):
+            roots["datamodule"] = datamodule
+        roots |= _tracked_callbacks(trainer)
+        for number, optimizer in enumerate(trainer.optimizers):
+            roots[f"optimizer{number}"] = optimizer
+        for number, loader in enumerate(internals.val_loaders(trainer)):
+            if is_foreign(loader):
+                roots[f"val_loader{number}"] = loader
+        return roots
+
+    def first_epoch_begins(self) -> None:
+        """Marks the end of the hooks that every start of the run calls again."""
+        self._weights.update(map(id, self._trainer.lightning_module.parameters()))
+        self._at_first_epoch = self._tracker()
+
+    def watch_epoch_start(self) -> Callable[[], None]:
+        """Returns a function that notes whether the epoch's start hooks, called in between, built anything."""
+        if not with_own_hook(self._trainer, "on_train_epoch_start"):
+            return lambda: None
+        before = self._structure()
+
+        def note() -> None:
+            built = {path for path, kind in self._structure().items() if before.get(path) != kind}
+            if built:
+                self._building_epochs.append(self._trainer.current_epoch)
+                self._built |= built
+
+        return note
+
+    def _structure(self) -> dict[str, object]:
+        trainer = self._trainer
+        layers = trainer.lightning_module.modules()
+        return {
+            **self._at_first_epoch.unsavable(),
+            "optimizers": list(trainer.optimizers),
+            "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "layer hooks": sum(len(layer._forward_hooks) + len(layer._forward_pre_hooks) for layer in layers),
+            "loop": internals.loop_shape(trainer),
+        }
+
+    def validation_begins(self) -> None:
+        self._at_validation = self._tracker()
+
+    def can_undo_validation(self) -> bool:
+        return self._at_validation is not None and self._at_validation.can_undo()
+
+    def undo_validation(self) -> None:
+        if self._at_validation:
+            self._at_validation.restore({}, self._trainer.strategy.root_device)
+
+    def changes_so_far(self) -> Changes:
+        """Returns a copy of the small changes since the fit began, on which a new loader may depend."""
+        return _without_text(self._at_fit_start.changes(SMALL, copy=True), self._at_first_epoch.changes(SMALL))
+
+    def apply(self, changes: Changes) -> None:
+        self._at_fit_start.apply(changes, self._trainer.strategy.root_device)
+
+    def undo_trainer_changes(self) -> None:
+        """Gives the Trainer back its arguments, so that another ``fit`` on it is the same command."""
+        device = self._trainer.strategy.root_device
+        self._at_fit_start.restore({}, device, keep=lambda path, _: not path.startswith("trainer."))
+
+    def save(self) -> SavedProject:
+        changes = self._at_first_epoch.changes(also=self._restored)
+        start_changes = _without_text(self._at_fit_start.changes(), changes)
+        unsavable = self._at_first_epoch.unsavable()
+        self._warn_of(set(unsavable) - self._built, "and no checkpoint can hold that, so a resume may differ")
+        return SavedProject(
+            changes=_without_caches(changes),
+            start_changes=_without_caches({path: one for path, one in start_changes.items() if path not in changes}),
+            unsavable=unsavable,
+            building_epochs=self._building_epochs,
+            built=sorted(self._built),
+            first_counters=self._first_counters,
+        )
+
+    def rebuild(self, saved: SavedProject) -> None:
+        """Runs again the start hooks of those epochs that built something."""
+        self._building_epochs = list(saved["building_epochs"])
+        self._built = set(saved["built"])
+        for epoch in self._building_epochs:
+            with internals.in_epoch(self._trainer, epoch):
+                for part in with_own_hook(self._trainer, "on_train_epoch_start"):
+                    internals.call_hook(self._trainer, part, "on_train_epoch_start")
+
+    def restore(self, saved: SavedProject, is_same_command: bool) -> None:
+        """A run that is extended or changed keeps what its start hooks have just worked out, such as its length."""
+        self._restored = set(saved["changes"])
+        kinds = self._at_first_epoch.survey().kinds
+        missing = {path for path, kind in saved["unsavable"].items() if kinds.get(path) != kind}
+        self._warn_of(missing, "which this start of the run has not made, so the resume may differ")
+        incomplete = {path.rpartition(".")[0] for path in missing}
+        # A callback that is made with another count, such as the batches left until it acts, starts from that.
+        recounted = {path for path, count in self._first_counters.items() if saved["first_counters"].get(path) != count}
+        self._first_counters = saved["first_counters"]
+
+        def applies(path: str, change: Change) -> bool:
+            if change["owner"] == "trainer":
+                return is_same_command or (change["name"] == "accumulate_grad_batches" and path in saved["changes"])
+            # A flag such as is_built must not say that the missing object is there.
+            is_flag = type(change["value"]) is bool and change["name"] != "training"
+            return path not in recounted and not (is_flag and change["owner"] in incomplete)
+
+        every = (saved["start_changes"] if is_same_command else {}) | saved["changes"]
+        changes = {path: change for path, change in every.items() if applies(path, change)}
+        device = self._trainer.strategy.root_device
+        self._at_first_epoch.restore(changes, device, keep=lambda path, _: path in saved["start_changes"])
+        if is_same_command:
+            self._at_fit_start.restore({}, device, keep=lambda path, value: path in every or _is_text(value))
+
+    def _warn_of(self, paths: set[str], consequence: str) -> None:
+        # Datasets open their files on first use, and loaders are made anew; neither is a loss.
+        paths = {path for path in paths if not path.startswith(("datamodule.", "val_loader"))}
+        outermost = sorted(path for path in paths - self._warned_of if path.rpartition(".")[0] not in paths)
+        self._warned_of |= paths
+        if outermost and self._trainer.is_global_zero:
+            warn(
+                f"Training has put a new object into {', '.join(outermost[:5])}, {consequence}. If it steers "
+                "training, make it in __init__, setup or on_train_epoch_start."
+            )
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str | PurePath)
+
+
+def _without_text(changes: Changes, unless_in: Changes) -> Changes:
+    """Text that a start hook sets is usually a path or a name, which belongs to this start of the run alone."""
+    return {path: change for path, change in changes.items() if path in unless_in or not _is_text(change["value"])}
+
+
+def _without_caches(changes: Changes) -> Changes:
+    def is_cache(path: str, value: object) -> bool:
+        return path.startswith(("datamodule.", "val_loader")) and size_of(value) > LARGEST_DATA_VALUE
+
+    return {path: change for path, change in changes.items() if not is_cache(path, change["value"])}

@@ -1,0 +1,1 @@
+"""The other processes of a run: its ranks and its loader workers."""

@@ -1,0 +1,92 @@
+"""Keeps the ranks in step: they must all save, stop or fail at the same place, or the rest wait forever."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..errors import RunError, Stopped, UserError
+from ..lightning_internals import is_a
+
+if TYPE_CHECKING:
+    from lightning import Trainer
+
+T = TypeVar("T")
+
+
+def _cpu_group() -> Any:
+    """Returns a process group that works on the CPU. Reading a flag back from NCCL would wait for the device."""
+    import torch.distributed as dist
+
+    return None if dist.get_backend() == "gloo" else _new_gloo_group(dist.group.WORLD)
+
+
+@lru_cache(1)
+def _new_gloo_group(_world: object) -> Any:
+    import torch.distributed as dist
+
+    return dist.new_group(backend="gloo")
+
+
+def largest_over_ranks(trainer: "Trainer", *values: int) -> list[int]:
+    """Returns, for each of the values, the largest that any rank gave."""
+    if trainer.world_size == 1:
+        return list(values)
+    import torch
+
+    shared = torch.tensor(values, dtype=torch.long)
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, _cpu_group())
+    return shared.tolist()
+
+
+def on_any_rank(trainer: "Trainer", condition: bool) -> bool:
+    return bool(largest_over_ranks(trainer, condition)[0])
+
+
+def from_every_rank(trainer: "Trainer", value: T) -> list[T]:
+    """Returns the value of each rank, in their order. Tensors in it must be on the CPU."""
+    if trainer.world_size == 1:
+        return [value]
+    import torch.distributed as dist
+
+    values = [value] * trainer.world_size
+    dist.all_gather_object(values, value, _cpu_group())
+    return values
+
+
+def gather_on_rank_zero(trainer: "Trainer", value: Any) -> list[Any]:
+    """Is :func:`from_every_rank` for a large value. The other ranks get an empty list."""
+    import torch.distributed as dist
+
+    values = [value] * trainer.world_size if trainer.is_global_zero else None
+    dist.gather_object(value, values, group=_cpu_group())
+    return values or []
+
+
+def on_rank_zero(trainer: "Trainer", work: Callable[[], T]) -> T:
+    """Runs ``work`` on rank 0. Every rank gets its result, or its error."""
+    if trainer.world_size == 1:
+        return work()
+    outcome: Any = None
+    if trainer.is_global_zero:
+        try:
+            outcome = work()
+        except (UserError, RunError, Stopped) as error:
+            outcome = error
+    outcome = trainer.strategy.broadcast(outcome)
+    if isinstance(outcome, Stopped):
+        raise stopped(trainer, int(outcome.code or 0))
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def is_launched_child(trainer: "Trainer") -> bool:
+    """Returns whether Lightning's own launcher started this process from rank 0's."""
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    return is_a(environment, "LightningEnvironment") and trainer.local_rank > 0
+
+
+def stopped(trainer: "Trainer", status: int) -> Stopped:
+    """Returns the exception with which this rank leaves a run that was stopped."""
+    # Lightning kills rank 0 when a child exits with any other status than 0, and it is rank 0's that the shell sees.
+    return Stopped(0 if is_launched_child(trainer) else status)
