@@ -31,6 +31,7 @@ from ...core import lightning_internals as internals
 from ...core import stop
 from ...core.errors import UserError, require
 from ...core.run.folder import RunFolder, StrPath
+from ..checking.rehearsal import is_rehearsal, rehearse
 from ..weights.trained import Trained
 from .ddp import tie_ranks_together
 from .habits import RunCheckpoints, StockHabits
@@ -77,6 +78,9 @@ def trainer(
         trainer_class: The Trainer's class; by default that of the Lightning package which the project imports.
         **kwargs: Arguments of ``lightning.Trainer``.
     """
+    if is_rehearsal():
+        run_dir, checkpoint, kwargs = rehearse(run_dir, checkpoint, kwargs)
+        hub, wandb, ckpt_path = {"repo_id": ""}, None, None
     run = RunFolder(run_dir)
     require(not run.root.is_file(), f"--run_dir {run} is a file. Give a folder.")
     for name in ("val_check_interval", "accumulate_grad_batches"):
