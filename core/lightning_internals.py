@@ -241,6 +241,9 @@ def _select_ckpt_path(connector: Any, state_fn: Any, ckpt_path: Any, **options: 
     if not _hooks(trainer):
         # Setting trainer.ckpt_path is meant for fit, so a path given to another call needs no warning.
         connector._user_managed = connector._user_managed and ckpt_path is None
+        if ckpt_path == "last" and not is_a(trainer.checkpoint_callback, "ModelCheckpoint"):
+            # Lightning asks only its own class where the last checkpoint is.
+            ckpt_path = getattr(trainer.checkpoint_callback, "last_model_path", None) or ckpt_path
         return type(connector)._select_ckpt_path(connector, state_fn, ckpt_path, **options)
     if ckpt_path is None and connector._user_managed:
         ckpt_path = connector._ckpt_path

@@ -9,12 +9,14 @@ import sys
 import lightning
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from benchmarks.full_size import PRESETS, build
 from litrig import workflows
 from litrig.core import Stopped
 from tests.processes import ROOT
 from tests.projects import At, assert_same_weights, history, last_checkpoint
+from tests.stock import Net, Noisy, Project, with_loader
 
 # cuBLAS reads this when it starts, and is deterministic only with it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -90,6 +92,28 @@ def test_compile_gives_the_losses_and_the_keys_of_eager(fit):
         fit("gpt2-124m", run_dir, model={"compile": compiled, "dropout": 0.0, "tf32": False}, precision="32-true")
     assert losses("compiled") == pytest.approx(losses("eager"), rel=1e-4)
     assert last_checkpoint("compiled")["state_dict"].keys() == last_checkpoint("eager")["state_dict"].keys()
+
+
+@pytest.mark.parametrize("precision", [None, "bf16-mixed", "16-mixed"])
+def test_someone_elses_project_resumes_exactly(device, precision, fit):
+    class Augments(with_loader(lambda: DataLoader(Noisy(), 4, shuffle=True, pin_memory=device == "cuda"))):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch + torch.randn_like(batch) if self.training else batch
+
+        def on_train_epoch_start(self):
+            self.shift = torch.randn(4, device=self.device)
+
+        def forward(self, rows):
+            return super().forward(rows + getattr(self, "shift", 0))
+
+    options = {"accelerator": device, "devices": 1, "deterministic": True, "accumulate_grad_batches": 2}
+    Project(Augments, lambda: options | {"precision": precision}).assert_resumes(every=2)
+
+
+def test_someone_elses_project_keeps_its_full_precision(device, fit):
+    project = Project(lambda: Net(0.0, shuffle=False), lambda: {"accelerator": device, "devices": 1})
+    project.assert_trains_as_stock()
+    assert project.fit("run").precision == "32-true"
 
 
 def test_the_benchmark_runs_without_jsonargparse_and_bitsandbytes(device):
