@@ -1,6 +1,7 @@
 """The notebook and the stranger's project in examples/ run as they stand."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,8 @@ from tests.processes import ROOT
 from tests.projects import assert_same_weights, last_checkpoint, telemetry
 
 PROJECT = ROOT / "examples" / "their_project"
+THE_IMPORT = "from litrig import workflows\n"
+THE_LINE = 'workflows.trainer("runs/digits", **options)'
 
 
 @pytest.mark.slow
@@ -57,7 +60,39 @@ def test_their_project_moves_to_another_machine_and_runs_from_our_command_line(h
         assert list(Path("second").glob(pattern))
 
 
-def test_their_project_changes_five_lines_or_fewer():
-    lines = [line for path in PROJECT.glob("*.py") for line in path.read_text().splitlines()]
-    marked = [line for line in lines if "# added" in line or "# changed" in line]
-    assert len(marked) <= 5 and all(line in marked for line in lines if "TrainLoader" in line or "workflows" in line)
+def run_their_script(name, change=lambda script: script):
+    """Runs train.py in a copy of the project. Returns the exit status and what it printed."""
+    if not Path(name).exists():
+        shutil.copytree(PROJECT, name)
+    Path(name, "train.py").write_text(change((PROJECT / "train.py").read_text()))
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run([sys.executable, "train.py"], cwd=name, env=env, stdout=subprocess.PIPE, text=True)
+    return done.returncode, done.stdout
+
+
+def as_stock(script):
+    """Undoes the one line and its import, and makes litrig impossible to import."""
+    assert script.count(THE_IMPORT) == script.count(THE_LINE) == 1
+    stock = script.replace(THE_IMPORT, "").replace(THE_LINE, "lightning.Trainer(**options)")
+    return "import sys; sys.modules['litrig'] = None\n" + stock
+
+
+def test_without_the_one_line_their_project_is_a_stock_one():
+    status, printed = run_their_script("stock", as_stock)
+    assert status == 0
+    assert re.findall(r"Epoch (\d) begins", printed) == list("012345")
+    assert not Path("stock/runs").exists()
+
+
+def test_with_the_one_line_their_project_resumes_in_the_middle_of_an_epoch():
+    def stopped_at_step_27(script):
+        stop = "Module.on_train_batch_end = lambda self, *_: self.global_step == 27 and signal.raise_signal(15)"
+        return script.replace("    trainer.fit(", f"    import signal; {stop}\n    trainer.fit(")
+
+    assert run_their_script("unbroken")[0] == 0
+    assert run_their_script("stopped", stopped_at_step_27)[0] == 143
+    assert last_checkpoint("stopped/runs/digits")["global_step"] == 27
+    status, printed = run_their_script("stopped")
+    assert status == 0
+    assert re.findall(r"Epoch (\d) begins", printed) == list("2345")
+    assert_same_weights("unbroken/runs/digits", "stopped/runs/digits")

@@ -1,11 +1,9 @@
-"""A Lightning project that knows nothing of litrig but its loader: a classifier of synthetic sequences."""
+"""A Lightning project that knows nothing of litrig: a classifier of synthetic sequences."""
 
 import lightning
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-
-from litrig.datamodules import TrainLoader
 
 
 class Digits(Dataset):
@@ -36,7 +34,7 @@ class Data(lightning.LightningDataModule):
 
     def train_dataloader(self):
         digits = Digits(640, seed=0, augment=True)
-        return TrainLoader(digits, self.trainer, self.batch_size, collate_fn=collate)  # changed, from DataLoader
+        return DataLoader(digits, self.batch_size, shuffle=True, collate_fn=collate)
 
     def val_dataloader(self):
         return DataLoader(Digits(128, seed=1), self.batch_size, collate_fn=collate)
