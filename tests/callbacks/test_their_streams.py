@@ -5,6 +5,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tests.stock import ROWS, Net, Noisy, Project, noise
 
+pytestmark = pytest.mark.slow
 REPLAYED = "up to where the run stopped"
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 
@@ -48,7 +49,14 @@ def test_a_datasets_own_state_is_restored_with_no_batch_lost_to_prefetch(workers
 @pytest.mark.parametrize("workers", WORKERS)
 def test_torchdata_over_a_stream(workers, capsys):
     loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    assert REPLAYED not in resumes(lambda: loader(Positioned(augments=not workers), 4, **workers), capsys)
+    assert REPLAYED not in resumes(lambda: loader(Positioned(augments=not workers), 1, **workers), capsys, every=7)
+
+
+def test_torchdata_falls_back_to_a_replay_where_a_short_batch_has_rewound_a_workers_dataset(capsys):
+    """Restored by torchdata alone, that worker's share would come twice."""
+    loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    printed = resumes(lambda: loader(Positioned(augments=False), 4, num_workers=2), capsys, every=4)
+    assert "does not lead to the same batches" in printed
 
 
 def test_torchdata_falls_back_to_a_replay_where_its_state_lacks_the_workers_draws(capsys):

@@ -1,0 +1,173 @@
+"""What it costs that the rig takes over a plain DataLoader, and what a resume deep in an epoch costs.
+
+python -m benchmarks.their_loaders [--only speed | resume]
+"""
+
+import argparse
+import contextlib
+import io
+import signal
+import tempfile
+import time
+from functools import partial
+from statistics import median
+
+import lightning
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from benchmarks.setting import quiet
+from litrig import workflows
+from litrig.core import Stopped
+
+OPTIONS = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+BATCHES = 150
+WARM_UP = 20
+IMAGES = torch.randn(1024, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+def augmented(index):
+    top, left = torch.randint(5, (2,)).tolist()
+    image = IMAGES[index % len(IMAGES), :, top : top + 28, left : left + 28]
+    return image.flip(2) if torch.rand(()) < 0.5 else image, index % 10
+
+
+class Images(Dataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return augmented(index)
+
+
+class ImageStream(IterableDataset):
+    def __iter__(self):
+        return map(augmented, range(10**9))
+
+
+class Classifier(lightning.LightningModule):
+    """Is small, so that the loader and the loop are a large share of a step."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.net = nn.Sequential(nn.Flatten(), nn.Linear(3 * 28 * 28, width), nn.ReLU(), nn.Linear(width, 10))
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class Clock(lightning.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == WARM_UP:
+            self.began = time.perf_counter()
+        elif trainer.global_step == WARM_UP + BATCHES:
+            self.rate = BATCHES / (time.perf_counter() - self.began)
+
+
+def batches_a_second(make_trainer, make_loader):
+    clock = Clock()
+    lightning.seed_everything(0, verbose=False)
+    make_trainer(max_steps=WARM_UP + BATCHES, callbacks=[clock], **OPTIONS).fit(Classifier(256), make_loader())
+    return clock.rate
+
+
+def speed(scratch, rounds):
+    loaders = {
+        "shuffled": lambda: DataLoader(Images(50_000), 128, shuffle=True),
+        "shuffled, one worker": lambda: DataLoader(Images(50_000), 128, shuffle=True, num_workers=1),
+        "stream": lambda: DataLoader(ImageStream(), 128),
+    }
+    stock = partial(lightning.Trainer, enable_checkpointing=False)
+
+    def rig(**options):
+        return workflows.trainer(tempfile.mkdtemp(dir=scratch), **options)
+
+    print("| loader | stock, batches a second | litrig | kept (quartiles) |\n|---|---|---|---|")
+    for name, make_loader in loaders.items():
+        pairs = []
+        for number in range(rounds):
+            # Each goes first in turn, so that a machine that drifts favours neither.
+            rates = {side: batches_a_second(side, make_loader) for side in (stock, rig)[:: 1 if number % 2 else -1]}
+            pairs.append((rates[stock], rates[rig]))
+        theirs, ours = torch.tensor(pairs).T
+        low, middle, high = (ours / theirs).quantile(torch.tensor([0.25, 0.5, 0.75]))
+        print(f"| {name} | {theirs.median():.0f} | {ours.median():.0f} | {middle:.3f} ({low:.3f} to {high:.3f}) |")
+
+
+class StopsAt(lightning.Callback):
+    """Stops after that batch, or after the first batch of a run that is past it."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step >= self.step:
+            StopsAt.stopped_at = time.perf_counter()
+            signal.raise_signal(signal.SIGTERM)
+
+
+class Numbers(Dataset):
+    def __len__(self):
+        return 4_000_000
+
+    def __getitem__(self, index):
+        return index
+
+    def __getitems__(self, indices):
+        return indices
+
+
+class Mean(lightning.LightningModule):
+    """Is as cheap as a module can be, since 100,000 batches must be trained before the resume."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        return (batch.float().mean() - self.mean).abs()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def seconds_until(step, run_dir):
+    """From building the Trainer to the end of that batch, or of the first batch of a run that is past it."""
+    began = time.perf_counter()
+    lightning.seed_everything(0, verbose=False)
+    trainer = workflows.trainer(run_dir, max_epochs=1, callbacks=[StopsAt(step)], log_every_n_steps=10_000, **OPTIONS)
+    with contextlib.suppress(Stopped):
+        trainer.fit(Mean(), DataLoader(Numbers(), 32, shuffle=True))
+    return StopsAt.stopped_at - began
+
+
+def resume(scratch):
+    for step in (10, 100_000):
+        seconds_until(step, scratch)
+        seconds = median(seconds_until(step, scratch) for _ in range(3))
+        print(f"A resume at batch {step:,} has trained its first batch after {seconds:.2f} s.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("speed", "resume"))
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    quiet()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+        if args.only != "resume":
+            speed(scratch, args.rounds)
+        if args.only != "speed":
+            resume(f"{scratch}/run")
+
+
+if __name__ == "__main__":
+    main()
