@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from ..core.lightning_internals import LoopHooks, force_validation, train_loaders
+from ..core.lightning_internals import LoopHooks, force_validation, train_loaders, validates_by_clock
 from ..core.protocols import ResumesItself
 from ..core.run.checkpoint import Checkpoint, run_state
 from ..core.steps import closes_step, is_final_step
@@ -42,6 +42,8 @@ class StepValidation(Callback, LoopHooks):
         self._began_in_steps = bool(run_state(checkpoint)) and saved.get("counts_steps", True)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if validates_by_clock(trainer):
+            return  # the Trainer then has no val_check_interval
         interval = trainer.val_check_interval
         if stage == "fit" and isinstance(interval, int) and interval > 1 and trainer.check_val_every_n_epoch == 1:
             # Or Lightning refuses an interval that is longer than an epoch.
@@ -49,6 +51,8 @@ class StepValidation(Callback, LoopHooks):
             self._has_lifted_epoch_limit = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if validates_by_clock(trainer):
+            return
         interval: Any = trainer.val_check_interval
         crosses_epochs = self._has_lifted_epoch_limit and interval > trainer.num_training_batches
         has_our_loaders = all(isinstance(loader, ResumesItself) for loader in train_loaders(trainer))

@@ -103,6 +103,12 @@ def finders_of(trainer: "Trainer") -> list["Callback"]:
     return [one for one in callbacks_of(trainer) if is_a(one, "LearningRateFinder", "BatchSizeFinder")]
 
 
+def lottery_tickets(trainer: "Trainer") -> list[object]:
+    """Returns the copies of layers to which ModelPruning sets the weights back."""
+    pruners: list[Any] = [one for one in callbacks_of(trainer) if is_a(one, "ModelPruning")]
+    return [layer["data"] for pruner in pruners for layer in (pruner._original_layers or {}).values()]
+
+
 def validates_by_clock(trainer: "Trainer") -> bool:
     return getattr(trainer, "_val_check_time_interval", None) is not None
 

@@ -92,6 +92,12 @@ class FitState(LoopHooks):
         self._saved = own_rank_state(trainer, checkpoint)
         self.are_ranks_alike = run.get("are_ranks_alike", self.are_ranks_alike)
         internals.hide_later_epochs(checkpoint, trainer.max_epochs)
+        if trainer.precision == "64-true":
+            trainer.lightning_module.double()  # Lightning would load the weights into float32, and convert them then
+        for callback in internals.callbacks_of(trainer):
+            if internals.is_a(callback, "SpikeDetection"):
+                # Its load_state_dict raises an AttributeError. The project's state has all of it.
+                checkpoint["callbacks"].pop(callback.state_key, None)
         if late := self._saved.get("late_weights"):
             for key in ("state_dict", "current_model_state"):
                 if key in checkpoint:
