@@ -59,6 +59,17 @@ def test_a_models_demo_commands(litrig, page):
         litrig(*shlex.split(command), *(["--trainer.max_steps=10"] if command.startswith("fit") else []))
 
 
+def test_the_architecture_page_names_files_and_classes_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    packages = ("core", "callbacks", "datamodules", "lit_models", "workflows")
+    code = "".join(path.read_text(encoding="utf-8") for name in packages for path in (ROOT / name).rglob("*.py"))
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", page)
+    names = [name for dotted in re.findall(r"`([A-Z][\w.]+)`", page) for name in dotted.split(".")]
+    assert len(paths) > 10 and len(names) > 10
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    assert [name for name in names if not re.search(rf"(class|def) {name}\b", code)] == ["DataLoader"]
+
+
 def test_links_between_pages():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
