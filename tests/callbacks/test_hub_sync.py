@@ -112,7 +112,7 @@ def test_a_run_that_went_back_replaces_its_later_backup(hub):
         ("hf_wrong", REPO, "Invalid credentials.*HF_TOKEN"),
         (READ_TOKEN, REPO, "may only read"),
         (TOKEN, "no-owner", "must be OWNER/NAME"),
-        (TOKEN, "me/public", "is public.*--hub.allow_public"),
+        (TOKEN, "me/public", "is public.*allow_public=True"),
         (TOKEN, "me/taken", "files that are not this run's"),
     ],
 )
