@@ -25,6 +25,7 @@ from ..core.run.folder import RunFolder, StrPath, shown
 from ..core.run.reading import with_plain_values
 from ..core.steps import is_logged, is_out_of_time, opens_step, steps_done
 from .checkpoint_io import write_failure
+from .data.unchanged import require_unchanged_data
 from .resume import checkpoint_files, train_end
 from .resume.best import Best
 from .resume.divergence import DivergenceCheck
@@ -303,6 +304,7 @@ class Checkpointing(Callback, LoopHooks):
         self, trainer: Trainer, phase: LoopPhase, epoch: int, is_end: bool = False, has_taken_batch: bool = False
     ) -> None:
         started = time.monotonic()
+        require_unchanged_data(trainer, self.state.feed)
         self._divergence.require_finite_weights(trainer)
         checkpoint = internals.dump_checkpoint(trainer)
         checkpoint["callbacks"][RUN_STATE] = self._run_state(trainer, phase, epoch)

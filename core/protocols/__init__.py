@@ -55,6 +55,15 @@ class CountsBatches(Protocol):
         """Returns the samples and the tokens in a batch, for telemetry's rates."""
 
 
+# Asked of a training loader, or of its dataset.
+
+
+@runtime_checkable
+class DetectsChangedData(Protocol):
+    def require_unchanged(self) -> None:
+        """Raises a UserError if the data is no longer what training began with. It is called before each save."""
+
+
 # Asked of a training loader.
 
 
