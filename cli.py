@@ -40,7 +40,13 @@ def run(args: list[str]) -> int:
         run_lightning_verb(args[0], args[1:])
         return 0
     parser = build_parser()
-    options = parser.parse_options(args)
+    if args[:1] == ["check"] and "--" in args:
+        # Split here, or the parser would take the command's --run_dir for its own.
+        own = args.index("--")
+        options = parser.parse_options(args[:own])
+        options["command"] = args[own + 1 :]
+    else:
+        options = parser.parse_options(args)
     verb = options.pop("verb", None)
     if "version" in options:
         require(not verb, "Give --version alone.")
@@ -64,7 +70,7 @@ def build_parser() -> Parser:
     add_prepare(verbs)
     for name, summary in LIGHTNING_VERBS.items():
         add_verb(verbs, name, summary)
-    for add in (add_generate, add_complete, add_forecast, add_export, add_status, add_report):
+    for add in (add_check, add_generate, add_complete, add_forecast, add_export, add_status, add_report):
         add(verbs)
     return parser
 
@@ -155,6 +161,25 @@ def run_prepare(**options: Any) -> None:
     # As an exception, so that the half-written folder is removed.
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
     workflows.prepare(**options)
+
+
+def add_check(verbs: Verbs) -> None:
+    check = add_verb(verbs, "check", "stop, kill and resume a training command in a scratch folder, and compare")
+    check.usage = "litrig check [--steps STEPS] [--fits FITS] [--timeout SECONDS] -- COMMAND..."
+    check.epilog = "Exits with 0 if it resumes exactly, and with 1 if not. Example: litrig check -- python train.py"
+    check.add_argument("command", nargs="*", default=[], metavar="COMMAND", help="such as python train.py")
+    check.add_argument("--steps", type=int, help="optimizer steps to compare (default 30)")
+    check.add_argument("--fits", type=int, help="calls of fit that the script may make (default 1)")
+    check.add_argument("--timeout", type=float, metavar="SECONDS", help="longest wait for a batch (default 600)")
+    check.set_defaults(run_verb=run_check)
+
+
+def run_check(**options: Any) -> int:
+    # As an exception, so that the command is ended and the scratch folder removed.
+    signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
+    verdict = workflows.check(**options)
+    show(verdict)
+    return 0 if verdict else 1
 
 
 def add_generate(verbs: Verbs) -> None:

@@ -137,6 +137,24 @@ def wait_for_checkpoint_writes(trainer: "Trainer") -> None:
         writer._executor.submit(int).result()
 
 
+def move_checkpoints(callback: Any, folder: str) -> None:
+    """Makes a ModelCheckpoint save to a local folder, whichever file system it was made for."""
+    callback.dirpath = folder
+    callback._fs = import_module("fsspec").filesystem("file")
+
+
+def move_logs(logger: Any, folder: str) -> None:
+    """Makes a TensorBoard, CSV or W&B logger write to a local folder, and send nothing away."""
+    logger._save_dir = folder
+    logger._experiment = None
+    if is_a(logger, "WandbLogger"):
+        logger._log_model = False
+        logger._wandb_init.update(mode="disabled", dir=folder)
+    else:
+        logger._root_dir = folder
+        logger._fs = import_module("fsspec").filesystem("file")
+
+
 def dump_checkpoint(trainer: "Trainer") -> Checkpoint:
     """Returns what ``trainer.save_checkpoint`` would write."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .checking.check import check
     from .command.lightning_verbs import fit, predict, test, validate
     from .command.preparation import prepare
     from .command.preset_files import presets
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .weights.trained import load
 
 __all__ = [
+    "check",
     "complete",
     "export",
     "fit",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "check": "checking.check",
     "complete": "inference.completion",
     "export": "weights.exporting",
     "fit": "command.lightning_verbs",

@@ -21,6 +21,7 @@ from ...core.messages import figure, say, warn
 from ...core.protocols import DecidesModelSettings, DescribesMetrics, DetectsOverlap
 from ...core.run.checkpoint import Checkpoint
 from ...core.run.folder import RunFolder, StrPath
+from ..checking.rehearsal import detour_from, is_rehearsal
 from ..inference.predictions import ParquetPredictions, may_replace
 from ..training import rig
 from ..weights.export_folder import is_export
@@ -180,8 +181,8 @@ class RigCLI(LightningCLI):
         if self.verb == "fit":
             require(run_dir, "Give --run_dir, the folder for this run's checkpoints and logs.")
             require(not RunFolder(run_dir).root.is_file(), f"--run_dir {run_dir} is a file. Give a folder.")
-            return RunFolder(run_dir)
-        run = RunFolder(run_dir) if run_dir else None
+            return RunFolder(detour_from(run_dir).run_dir if is_rehearsal() else run_dir)
+        run = RunFolder(run_dir) if run_dir and not is_rehearsal() else None
         return run if run and run.root.is_dir() and not is_export(run.root) else None
 
     def _config_to_record(self) -> dict[str, Any]:

@@ -1,0 +1,61 @@
+"""Keeps a stock Trainer from training for real in a command that ``litrig check`` has started.
+
+This file is copied to the front of PYTHONPATH as sitecustomize.py, so it runs in any Python, with or without litrig.
+"""
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+#: The file that says that a stock Trainer was about to fit.
+STOCK_FIT = "stock-fit"
+_TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+_SECONDS_UNTIL_KILLED = 60
+
+
+def _guarded(fit: Any) -> Any:
+    @functools.wraps(fit)
+    def guarded_fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+        folder = Path(os.environ["LITRIG_CHECK"])
+        names = {type(callback).__name__ for callback in self.callbacks}
+        # A Tuner may have a Trainer of its own, and so may a callback of the fit that is being checked.
+        if not (names & {"CheckProbe", "LearningRateFinder", "BatchSizeFinder"} or any(folder.glob("records-*"))):
+            (folder / STOCK_FIT).touch()
+            time.sleep(_SECONDS_UNTIL_KILLED)
+            os._exit(1)
+        return fit(self, *args, **kwargs)
+
+    return guarded_fit
+
+
+class _TrainerFinder:
+    """Guards ``Trainer.fit`` when Lightning is imported. Importing it here would cost every process seconds."""
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _TRAINER_MODULES else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_guard(module: Any) -> None:
+                execute(module)
+                module.Trainer.fit = _guarded(module.Trainer.fit)
+
+            spec.loader.exec_module = execute_and_guard
+        return spec
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    others = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _TrainerFinder())
+    _run_the_hidden_sitecustomize()
