@@ -4,6 +4,7 @@ import signal
 import pytest
 import torch
 from hypothesis import settings
+from lightning.pytorch.utilities import rank_zero_only
 
 from litrig import cli
 from litrig.core import stop
@@ -24,6 +25,7 @@ def isolated(monkeypatch, tmp_path, request):
         os.environ.pop(name, None)
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr(rank_zero_only, "rank", 0)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     yield

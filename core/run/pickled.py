@@ -28,7 +28,7 @@ def _stand_in(name: str) -> Any:
     def ignore(*_: object) -> None:
         pass
 
-    return type("StandIn", (Unreadable,), {"__new__": new, "__init__": ignore, "__setstate__": ignore})
+    return type(name, (Unreadable,), {"__new__": new, "__init__": ignore, "__setstate__": ignore})
 
 
 def load_without_objects(path: Path, mmap: bool) -> Any:

@@ -356,5 +356,7 @@ def unreadable_in(value: Any) -> list[str]:
     """Returns the classes of the :class:`Unreadable` values in nested containers."""
     if isinstance(value, Unreadable):
         return [value.class_path]
+    if isinstance(value, type) and issubclass(value, Unreadable):  # it stands in for a class or a function
+        return [value.__name__]
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return [name for item in items for name in unreadable_in(item)]

@@ -105,7 +105,7 @@ def test_other_errors_name_the_argument(tokens):
     calls = {
         "lr must be above 0": lambda: GPT(vocab_size=8, context=8, lr=0),
         "batch_size must be above 0": lambda: TokenFiles(tokens, batch_size=0),
-        "max_steps must not be 0": lambda: workflows.trainer("other", max_steps=0),
+        "val_check_interval must not be 0": lambda: workflows.trainer("other", val_check_interval=0),
         "vocab_size applies only to tokenizer bpe": lambda: workflows.prepare(
             "text", "demo:text", "out", tokenizer="char", vocab_size=300
         ),

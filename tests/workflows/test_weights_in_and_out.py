@@ -151,6 +151,7 @@ def test_export_imports_no_class_that_a_checkpoint_names(litrig, monkeypatch, tm
 def test_a_converted_export_needs_its_class(monkeypatch):
     model = trained(Converted)
     workflows.export("run", "export")
+    monkeypatch.setattr(Converted, "__module__", "elsewhere")
     monkeypatch.delattr(sys.modules[__name__], "Converted")
     with pytest.raises(UserError, match="Converted can convert them back"):
         workflows.load("export")

@@ -197,8 +197,8 @@ def _fill(kwargs: dict[str, Any], **defaults: Any) -> None:
 
 def _with_trainer_arguments(signature: inspect.Signature) -> inspect.Signature:
     """Spells out ``**kwargs``, so that ``help`` and a user's LightningCLI see the Trainer's arguments."""
-    *own, _ = signature.parameters.values()
-    return signature.replace(parameters=[*own, *inspect.signature(Trainer).parameters.values()])
+    *own, others = signature.parameters.values()  # a trainer_class may take more
+    return signature.replace(parameters=[*own, *inspect.signature(Trainer).parameters.values(), others])
 
 
 trainer.__signature__ = _with_trainer_arguments(inspect.signature(trainer))  # type: ignore[attr-defined]
