@@ -7,14 +7,37 @@ import math
 import os
 import re
 import shutil
+import sys
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 PARTIAL = ".partial"
-_MAX_HASHED_BYTES = 1 << 30
+MAX_HASHED_BYTES = 1 << 30
 _HASH_BLOCK_BYTES = 1 << 20
+_PARTIAL_NAME = re.compile(rf"\.(?P<target>.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL)}")
+_REPLACE_ATTEMPTS = 40
+_REPLACE_PAUSE_SECONDS = 0.05
+
+
+class FileState(NamedTuple):
+    """Differs after any write to a file. A program can set the time of modification back, but not that of change."""
+
+    size: int
+    inode: int
+    modified_ns: int
+    changed_ns: int
+
+
+def file_state(path: Path) -> FileState | None:
+    """Returns None for a file that is absent."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return FileState(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def partial_sibling(path: Path) -> Path:
@@ -32,6 +55,17 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def replace(source: Path, target: Path) -> None:
+    """Renames ``source`` over ``target``. Windows refuses while a program has either open, so there it waits a bit."""
+    for _ in range(_REPLACE_ATTEMPTS if sys.platform == "win32" else 0):
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(_REPLACE_PAUSE_SECONDS)
+    source.replace(target)
+
+
 @contextlib.contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """Yields a temporary file that replaces ``path`` at the end. On any failure ``path`` stays as it was.
@@ -46,7 +80,7 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
+        replace(partial, path)
         if durable:
             sync_folder(path.parent)
     finally:
@@ -55,17 +89,74 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a temporary folder that becomes ``path`` if all goes well. ``path`` must be absent or empty."""
+    """Yields a temporary folder that becomes ``path`` if all goes well. ``path`` must be absent or empty.
+
+    The files reach the disk before they get their name. Folders that killed writers left beside it are removed.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_folders(path)
     partial = partial_sibling(path)
-    partial.mkdir()
+    with _claimed(partial):
+        partial.mkdir()
+        try:
+            yield partial
+            _sync_tree(partial)
+            if path.exists():
+                path.rmdir()
+            replace(partial, path)
+            sync_folder(path.parent)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _sync_tree(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_symlink():
+            continue
+        if path.is_dir():
+            _sync_tree(path)
+        else:
+            # Windows syncs only a file that is open for writing.
+            with contextlib.suppress(PermissionError), path.open("r+b") as file:
+                os.fsync(file.fileno())
+    sync_folder(folder)
+
+
+def _lock_file(partial: Path) -> Path:
+    return partial.with_suffix(f".lock{PARTIAL}")
+
+
+@contextlib.contextmanager
+def _claimed(partial: Path) -> Iterator[bool]:
+    """Holds the lock that marks a temporary folder as in use, and yields whether it got it. A kill frees the lock."""
+    from filelock import FileLock
+
+    lock = FileLock(_lock_file(partial))
+    is_taken = False
     try:
-        yield partial
-        if path.exists():
-            path.rmdir()
-        partial.rename(path)
+        lock.acquire(timeout=0)
+    except TimeoutError:
+        is_taken = True
+    except (OSError, NotImplementedError):
+        pass  # the file system has no locks, or the folder is read-only
+    try:
+        yield lock.is_locked
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        lock.release()
+        if not is_taken:
+            with contextlib.suppress(OSError):
+                _lock_file(partial).unlink()
+
+
+def _remove_abandoned_folders(path: Path) -> None:
+    """Deletes the temporary folders beside ``path`` whose writer is gone."""
+    for partial in list(path.parent.glob(f".*{PARTIAL}")):
+        name = _PARTIAL_NAME.fullmatch(partial.name)
+        # One with neither a lock file nor this target's name may be another program's.
+        if name and partial.is_dir() and (name["target"] == path.name or _lock_file(partial).exists()):
+            with _claimed(partial) as is_abandoned:
+                if is_abandoned:
+                    shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove_partials(folder: Path) -> None:
@@ -78,6 +169,7 @@ def remove_partials(folder: Path) -> None:
 
 
 def atomic_copy(source: Path, target: Path) -> None:
+    """Copies a file, so that ``target`` is at all times either the old file or the complete copy."""
     with source.open("rb") as original, atomic_file(target) as copy:
         shutil.copyfileobj(original, copy, 1 << 22)
 
@@ -119,10 +211,10 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def content_digest(paths: Sequence[Path]) -> str:
-    """Hashes the files' sizes and content, but not their names. Past 1 GiB in all, it reads evenly spaced blocks."""
+def content_digest(paths: Sequence[Path], max_bytes: int = MAX_HASHED_BYTES) -> str:
+    """Hashes the files' sizes and content, but not their names. Past ``max_bytes``, it reads evenly spaced blocks."""
     sizes = [path.stat().st_size for path in paths]
-    stride = _HASH_BLOCK_BYTES * max(1, math.ceil(sum(sizes) / _MAX_HASHED_BYTES))
+    stride = _HASH_BLOCK_BYTES * max(1, math.ceil(sum(sizes) / max_bytes))
     hasher = hashlib.sha256(repr(sizes).encode())
     for path, size in zip(paths, sizes, strict=True):
         with path.open("rb") as file:

@@ -10,7 +10,6 @@ import torch
 from lightning import LightningDataModule
 
 from ..core.errors import require, require_positive
-from ..core.files import content_digest
 from ..core.raw_data import RawFormat
 from ..core.run.checkpoint import SplitSizes
 from ..core.steps import is_fitting
@@ -59,16 +58,19 @@ class MaskedGraphs:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the data and its masking. A run resumes only while this stays the same."""
-        digest = content_digest([self.store.folder / f"{name}.bin" for name in ("roots", "tails")])
         rates = self.masker.token_rate, self.masker.relation_rate, self.masker.tail_rate
-        return f"{len(self)} graphs, content {digest}, masked at {rates}"
+        return f"{len(self)} graphs, content {self.store.digest}, masked at {rates}"
+
+    def require_unchanged(self) -> None:
+        """Raises a UserError if the store no longer has the content that the fingerprint names."""
+        self.store.require_unchanged()
 
     def make_batch(self, draw: Draw) -> dict[str, Any]:
         numbers = self.numbers[draw.indices]
         graphs = []
-        for number, seed in zip(numbers, draw.seeds, strict=True):
+        for stored, seed in zip(self.store.graphs(numbers), draw.seeds, strict=True):
             random = np.random.default_rng(seed)
-            graph = shuffled(self.store[number], random)
+            graph = shuffled(stored, random)
             hidden = self.masker.choose(graph, random)
             arrays = self.masker.lay_out(graph, hidden, len(self.store.meta["relations"]))
             if self.baselines:

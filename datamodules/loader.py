@@ -9,7 +9,7 @@ import torch
 from lightning import Trainer
 from torch.utils.data import DataLoader
 
-from ..core.errors import require, require_positive
+from ..core.errors import RunError, UserError, require, require_positive
 from ..core.lightning_internals import current_batch, overfits, weigh_uneven_batches
 from ..core.parallel.workers import obey_only, signals_blocked
 from ..core.steps import run_seed
@@ -21,6 +21,12 @@ _EPOCHS_PER_CYCLE = 2**32
 
 
 def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _raise_if_error(batch: Any) -> Any:
+    if isinstance(batch, UserError | RunError):
+        raise batch
     return batch
 
 
@@ -71,7 +77,7 @@ class _Loader:
             generator=torch.Generator(),  # or starting workers would draw from the global one
         )
         with signals_blocked(self.start_method):
-            return iter(loader)
+            return map(_raise_if_error, iter(loader))
 
 
 class TrainLoader(_Loader):

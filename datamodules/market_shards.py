@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from lightning import LightningDataModule
 
 from ..core.errors import UserError, require, require_positive
-from ..core.files import digest, read_json, write_json
+from ..core.files import digest
 from ..core.lightning_internals import current_batch
 from ..core.messages import say
 from ..core.raw_data import RawFormat
 from ..core.steps import is_fitting, run_seed
 from .loader import EvalLoader, TrainLoader
 from .market.bars import DAY_MS, bar_size_text, milliseconds, time_text
-from .market.blocks import Block, BlockCache, WindowSettings, plan_blocks
+from .market.blocks import Block, WindowSettings, plan_blocks
+from .market.cache import BlockCache
 from .market.features import FEATURES
-from .market.shard_catalog import Shard, bar_size_of, read_catalog
+from .market.shard_catalog import Shard, ShardGuard, bar_size_of, read_catalog
 from .market.windows import MarketWindows, MixedWindows, require_windows
 from .prepare import formats
 
@@ -110,6 +110,7 @@ class MarketShards(LightningDataModule):
         self.num_workers = num_workers
 
         self.shards = read_catalog(str(path))
+        self._guard = ShardGuard(self.shards)
         #: Where each of train, val and test starts and ends, in Unix milliseconds.
         self.spans = self._split_spans(**{name: _parse_time(name, value) for name, value in dates.items()})
         bar_ms = bar_size_of(self.shards)
@@ -184,7 +185,7 @@ class MarketShards(LightningDataModule):
     def _cache(self) -> BlockCache:
         root = Path(self.trainer.default_root_dir if self.trainer else ".")
         folder = Path(self.hparams["cache_dir"] or root / "shard-cache").expanduser().absolute()
-        return BlockCache(folder, 2 * self.hparams["mix_shards"] + _FIT_VAL_BLOCKS + 1)
+        return BlockCache(folder, 2 * self.hparams["mix_shards"] + _FIT_VAL_BLOCKS + 1, self._guard)
 
     def _blocks(self, split: str) -> list[Block]:
         """Divides a split into blocks, the stretches of time whose bars are sorted and cached together."""
@@ -207,15 +208,7 @@ class MarketShards(LightningDataModule):
         return rows * overlap / (shard.last + 1 - shard.first)
 
     def _ticker_counts(self, shard: Shard) -> dict[str, int]:
-        """Returns the number of bars of each ticker in a shard, which is counted once and then cached."""
-        path = self._cache().folder / "tickers" / f"{shard.name}-{shard.digest}.json"
-        counts = read_json(path)
-        if not counts:
-            for table in shard.tables(["ticker"]):
-                for entry in pc.value_counts(table["ticker"]).to_pylist():
-                    counts[entry["values"]] = counts.get(entry["values"], 0) + entry["counts"]
-            write_json(path, counts, durable=False)
-        return counts
+        return self._cache().ticker_counts(shard)
 
     def _estimate_windows(self, block: Block) -> int:
         """Returns about how many windows a block has, from the Parquet footers alone."""

@@ -19,7 +19,7 @@ from .tokens.windows import TokenWindows
 
 
 class TokenFiles(LightningDataModule):
-    """Reads windows of tokens from memory-mapped files.
+    """Reads windows of tokens from files, which may be larger than memory.
 
     A batch has ``input_ids`` and ``targets``, both (batch, context).
 
@@ -28,7 +28,7 @@ class TokenFiles(LightningDataModule):
         context: Tokens in a window.
         batch_size: Windows in a micro-batch on one rank.
         tokens_per_step: Tokens in an optimizer step over all ranks. Sets the Trainer's accumulation.
-        num_workers: Loader processes. A batch is one array lookup, so they help only on slow disks.
+        num_workers: Loader processes. A window is one read, so they help only on slow disks.
         tokenizer: For raw text: char, bpe, a tokenizer file or a Hub name. A file or Hub name also serves token files
             that come with no tokenizer. A folder's own tokenizer always wins.
         vocab_size: The vocabulary of token files that come with no tokenizer, or the size of a bpe trained on raw text.

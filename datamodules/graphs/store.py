@@ -1,8 +1,7 @@
-"""Reads prepared chain graphs from three memory-mapped files, which hold no padding. See docs/formats.md."""
+"""Reads prepared chain graphs from three files, which hold no padding. See docs/formats.md."""
 
 import json
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +12,11 @@ from ...core.errors import require
 from ...core.files import read_json
 from ...core.run.folder import check_format
 from ...core.tokenizer import Tokenizer
+from ..loading.data_files import DataFiles
 
 KIND = "litrig-graphs"
 SPLITS = ("train", "val", "test")
+_READ_BY_GRAPH = ("roots", "tails")
 #: A record of graphs.bin. ``roots`` and ``tails`` say where the graph's records end in the other two files.
 GRAPH = np.dtype([("roots", "<u8"), ("tails", "<u8"), ("source", "<u4"), ("line", "<u4"), ("split", "u1")])
 
@@ -73,17 +74,20 @@ class GraphStore:
             path = folder / f"{name}.bin"
             is_intact = path.exists() and path.stat().st_size == count * self._types[name].itemsize
             require(is_intact, f"{path} is missing or truncated. Copy or prepare the folder again.")
+        self._index_file = DataFiles([folder / "graphs.bin"])
+        self._files = DataFiles([folder / f"{name}.bin" for name in _READ_BY_GRAPH])
+        #: The records that are held in memory. Those of ``roots`` and ``tails`` are read graph by graph.
+        self.arrays = {"graphs": self._index_file.guarded(lambda: np.fromfile(folder / "graphs.bin", GRAPH), [0])}
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Pickling a memory map for a spawned worker would copy the whole file.
-        return {name: value for name, value in self.__dict__.items() if name != "arrays"}
+    @property
+    def digest(self) -> str:
+        """Identifies the content of the roots and the tails."""
+        return self._files.digest
 
-    @cached_property
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Maps the records of ``graphs``, ``roots`` and ``tails`` into memory."""
-        return {
-            name: np.asarray(np.memmap(self.folder / f"{name}.bin", dtype, "r")) for name, dtype in self._types.items()
-        }
+    def require_unchanged(self) -> None:
+        """Raises a UserError if a file has changed since the store was opened."""
+        self._files.require_unchanged()
+        self._index_file.require_unchanged()
 
     def read(self, name: str) -> Any:
         """Returns the content of one of the folder's JSON files."""
@@ -95,9 +99,19 @@ class GraphStore:
         return np.flatnonzero(self.arrays["graphs"]["split"] == SPLITS.index(split))
 
     def __getitem__(self, index: int) -> Graph:
-        return Graph(self._records_of(index, "roots").astype(np.int64), self._records_of(index, "tails"))
+        return self.graphs(np.array([index]))[0]
 
-    def _records_of(self, index: int, name: str) -> np.ndarray:
+    def graphs(self, indices: np.ndarray) -> list[Graph]:
+        """Reads several graphs at once."""
+        pairs = zip(self._records_of(indices, "roots"), self._records_of(indices, "tails"), strict=True)
+        return [Graph(roots.astype(np.int64), tails) for roots, tails in pairs]
+
+    def _records_of(self, indices: np.ndarray, name: str) -> list[np.ndarray]:
+        dtype = self._types[name]
         ends = self.arrays["graphs"][name]
-        start = ends[index - 1] if index else 0
-        return self.arrays[name][start : ends[index]]
+        starts = np.where(indices, ends[indices - 1], 0)
+        offsets = (starts * dtype.itemsize).tolist()
+        sizes = ((ends[indices] - starts) * dtype.itemsize).tolist()
+        file_index = _READ_BY_GRAPH.index(name)
+        parts = self._files.read([(file_index, offset, size) for offset, size in zip(offsets, sizes, strict=True)])
+        return [np.frombuffer(part, dtype) for part in parts]

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
+from ...core.errors import RunError, UserError
 from .order import Draw
 
 _PROBED_SAMPLES = 8
@@ -39,6 +40,15 @@ class Batches(Dataset):
         self._makes_batches = isinstance(dataset, MakesBatches)
 
     def __getitem__(self, draw: Draw) -> Any:
+        """Returns the batch or, in a worker, an error of litrig's own, which torch would bury in a traceback."""
+        try:
+            return self._batch(draw)
+        except (UserError, RunError) as error:
+            if get_worker_info() is None:
+                raise
+            return error
+
+    def _batch(self, draw: Draw) -> Any:
         if self._makes_batches:
             return self.dataset.make_batch(draw)
         with contextlib.nullcontext() if get_worker_info() else isolate_rng(include_cuda=False):

@@ -1,4 +1,4 @@
-"""Plans, builds and caches blocks.
+"""Plans and builds blocks.
 
 A block is one shard, or several small ones, sorted and with its features computed. It is built once, into files that
 all workers and ranks map into memory.
@@ -6,7 +6,6 @@ all workers and ranks map into memory.
 
 import contextlib
 import json
-import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,15 +17,13 @@ from typing import IO
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock
 
-from ...core.errors import RunError, first_line
-from ...core.files import atomic_folder, digest, remove_partials
-from ...core.messages import counted, say
+from ...core.files import digest
+from ...core.messages import counted
 from ...core.run.folder import FORMAT
 from ..loading.order import mix
 from .bars import Bars, merge, unsorted_bars
-from .features import FEATURES, MEMORY_BARS, WARM_UP_BARS, bar_features
+from .features import MEMORY_BARS, WARM_UP_BARS, bar_features
 from .shard_catalog import Shard
 from .spool import BarSpool
 
@@ -34,8 +31,8 @@ from .spool import BarSpool
 BLOCK_ROWS = 4_000_000
 # This bounds the temporary arrays, and keeps them in the processor's cache.
 _ROWS_AT_ONCE = 1 << 17
-#: The files of a built block, with their types. :class:`BlockArrays` says what they hold.
-_ARRAY_TYPES = {
+#: The files of a built block, with their types. :class:`~.cache.BlockArrays` says what they hold.
+ARRAY_TYPES = {
     "features": "<f2",
     "log_close": "<f8",
     "volatility": "<f4",
@@ -45,8 +42,6 @@ _ARRAY_TYPES = {
     "ticker": "<i4",
     "anchors": "<i4",
 }
-#: An empty file in a block's folder, whose modification time is the block's last use.
-_LAST_USED = "used"
 
 
 @dataclass(frozen=True)
@@ -131,13 +126,13 @@ def plan_blocks(
     ]
 
 
-class _CancelledError(Exception):
+class CancelledError(Exception):
     """The program is ending, and a block that is being prefetched would hold up its exit."""
 
 
 def _cancel_if_exiting() -> None:
     if not threading.main_thread().is_alive():
-        raise _CancelledError
+        raise CancelledError
 
 
 @dataclass
@@ -158,20 +153,20 @@ class _BuildCounts:
         )
 
 
-def _build(block: Block, folder: Path) -> None:
-    """Writes a block's files into the folder, a few tickers at a time."""
+def build(block: Block, folder: Path) -> str:
+    """Writes a block's files into the folder, a few tickers at a time. Returns a line that describes the block."""
     with contextlib.ExitStack() as stack:
         history = BarSpool(stack.enter_context(tempfile.TemporaryFile(dir=folder)))
         current = BarSpool(stack.enter_context(tempfile.TemporaryFile(dir=folder)))
         _fill_spool(history, block.history, block)
         counts = _BuildCounts(dropped=_fill_spool(current, block.shards, block))
         names = sorted(history.names | current.names)
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAY_TYPES}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAY_TYPES}
         for bars, duplicates in _sorted_ticker_groups(history, current, names, block.settings):
             counts.dropped += duplicates
             _append(bars, block, files, counts)
     (folder / "meta.json").write_text(json.dumps({"names": names}))
-    say(f"{block.name}, {block.split}: {counts.describe()}")
+    return f"{block.name}, {block.split}: {counts.describe()}"
 
 
 def _fill_spool(spool: BarSpool, shards: Sequence[Shard], block: Block) -> int:
@@ -224,7 +219,7 @@ def _append(bars: Bars, block: Block, files: Mapping[str, IO[bytes]], counts: _B
         "ticker": bars.ticker,
         "anchors": counts.rows + _window_ends(bars, bars_before, block),
     }
-    for name, dtype in _ARRAY_TYPES.items():
+    for name, dtype in ARRAY_TYPES.items():
         files[name].write(arrays[name].astype(dtype, copy=False).tobytes())
     counts.rows += len(bars)
     counts.breaks = int(arrays["breaks"][-1])
@@ -254,81 +249,3 @@ def _window_ends(bars: Bars, bars_before: np.ndarray, block: Block) -> np.ndarra
     phases = (mix(np.arange(len(bars.names)), block_start) % np.uint64(settings.stride)).astype(np.int32)
     on_stride = bars_after % settings.stride == phases[bars.ticker]
     return np.flatnonzero(belongs_here & in_split & has_history & has_target & on_stride)
-
-
-class BlockArrays:
-    """Maps a built block into memory. Its bars are sorted by ticker and time; see :class:`~.features.BarFeatures`."""
-
-    def __init__(self, folder: Path) -> None:
-        self.names = np.array(json.loads((folder / "meta.json").read_bytes())["names"])
-        self.features = _map(folder / "features").reshape(-1, len(FEATURES))
-        self.log_close = _map(folder / "log_close")
-        self.volatility = _map(folder / "volatility")
-        self.last_move = _map(folder / "last_move")
-        self.time = _map(folder / "time")
-        self.ticker = _map(folder / "ticker")
-        #: A running count of masked bars and changes of ticker, (bars,). A return is known only if it spans none.
-        self.breaks = _map(folder / "breaks")
-        #: The row of each window's last bar, (windows,).
-        self.anchors = _map(folder / "anchors")
-
-
-def _map(path: Path) -> np.ndarray:
-    dtype = _ARRAY_TYPES[path.name]
-    # An empty file cannot be mapped.
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
-
-
-@dataclass(frozen=True)
-class BlockCache:
-    """Keeps the ``capacity`` most recently used blocks on disk. A lock lets one process build at a time."""
-
-    folder: Path
-    capacity: int
-
-    def open(self, block: Block) -> BlockArrays:
-        """Maps a block into memory, building it first if need be."""
-        block_folder = self.folder / block.key
-        # It loops because another process may evict the block between its building and its opening.
-        while True:
-            with contextlib.suppress(FileNotFoundError):
-                arrays = BlockArrays(block_folder)
-                (block_folder / _LAST_USED).touch()
-                return arrays
-            self.build_if_missing(block)
-
-    def build_if_missing(self, block: Block) -> None:
-        block_folder = self.folder / block.key
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".lock"):
-                if not all((block_folder / name).exists() for name in (*_ARRAY_TYPES, "meta.json", _LAST_USED)):
-                    shutil.rmtree(block_folder, ignore_errors=True)
-                    self._make_room()
-                    with atomic_folder(block_folder) as partial:
-                        _build(block, partial)
-                        (partial / _LAST_USED).touch()
-        except OSError as error:
-            raise RunError(
-                f"Cannot write the shard cache in {self.folder}: {first_line(error)}. "
-                "Free some space, or give another --data.cache_dir."
-            ) from error
-
-    def prefetch(self, blocks: Sequence[Block]) -> None:
-        """Builds the blocks in a background thread."""
-
-        def build_all() -> None:
-            # A failure comes up again, and is reported, when training needs the block.
-            with contextlib.suppress(_CancelledError, RunError):
-                for block in blocks:
-                    self.build_if_missing(block)
-
-        threading.Thread(target=build_all, name="fetch-shards").start()
-
-    def _make_room(self) -> None:
-        """Evicts the least recently used blocks until one more fits."""
-        remove_partials(self.folder)
-        any_key = "?" * 16
-        markers = sorted(self.folder.glob(f"{any_key}/{_LAST_USED}"), key=lambda marker: marker.stat().st_mtime_ns)
-        for marker in markers[: max(0, len(markers) + 1 - self.capacity)]:
-            shutil.rmtree(marker.parent, ignore_errors=True)

@@ -1,27 +1,34 @@
 """Lists the monthly Parquet shards in a folder or at a URL, and describes each from its footer alone."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 from ...core.errors import RunError, UserError, first_line, require
 from ...core.files import digest
 from ...core.messages import counted, warn
 from ...core.run.folder import FORMAT, check_format
+from ..loading.data_files import DataFiles
 from .bars import COLUMNS, VALUES, Bars, merge, milliseconds, unsorted_bars
+
+T = TypeVar("T")
 
 FORMAT_KEY = b"litrig.format"
 _SHARD_NAME = re.compile(r"ohlcv_\d{4}-\d{2}\.parquet")
 _ROWS_AT_ONCE = 1 << 17
 _GAPS_FOR_BAR_SIZE = 1000
+# A resume reads few shards, and this keeps it quick. A change to a compressed file moves all bytes after it.
+_MAX_HASHED_BYTES = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -45,9 +52,40 @@ class Shard:
     def tables(self, columns: Sequence[str] = COLUMNS, tickers: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Streams the shard in chunks of rows, of the given tickers or of all."""
         with _opened(self.url, RunError) as file:
+            require(
+                _footer_digest(file.metadata) == self.digest,
+                f"{self.url} was overwritten while it was in use. No checkpoint has been trained on the changed data. "
+                "Put the data back as it was and run the same command again, or give a new --run_dir.",
+            )
             for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns), use_threads=False):
                 table = pa.table(batch)
                 yield table.filter(pc.is_in(table["ticker"], pa.array(tickers))) if tickers else table
+
+
+class ShardGuard:
+    """Notices a change to any of the local shards. A remote one is checked by its footer, each time that it is read."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        places = {shard.url: url_to_fs(shard.url) for shard in shards}
+        paths = {url: Path(path) for url, (system, path) in places.items() if isinstance(system, LocalFileSystem)}
+        self._indices = {url: index for index, url in enumerate(paths)}
+        self._files = DataFiles(list(paths.values()), _MAX_HASHED_BYTES)
+
+    def read(self, shards: Sequence[Shard], work: Callable[[], T]) -> T:
+        """Runs ``work``, which reads these shards, and raises a UserError if one has changed."""
+        return self._files.guarded(work, [self._indices[shard.url] for shard in shards if shard.url in self._indices])
+
+    def require_unchanged(self) -> None:
+        self._files.require_unchanged()
+
+
+def ticker_counts(shard: Shard) -> dict[str, int]:
+    """Counts the bars of each ticker."""
+    counts: dict[str, int] = {}
+    for table in shard.tables(["ticker"]):
+        for entry in pc.value_counts(table["ticker"].drop_null()).to_pylist():
+            counts[entry["values"]] = counts.get(entry["values"], 0) + entry["counts"]
+    return counts
 
 
 @contextmanager

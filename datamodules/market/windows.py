@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ...core.errors import require
 from ..loading.order import Draw, permuted
 from .bars import DAY_MS, time_text
-from .blocks import Block, BlockArrays, BlockCache
+from .blocks import Block
+from .cache import BlockArrays, BlockCache
 
 # A page that was read stays in a process's resident memory until its map is closed, so large blocks are reopened.
 _LARGE_BLOCK_ROWS = 2_000_000
@@ -37,6 +38,10 @@ class MarketWindows:
     def __getstate__(self) -> dict[str, Any]:
         # Pickling a memory map for a spawned worker would copy the whole file.
         return {**self.__dict__, "_open_blocks": {}}
+
+    def require_unchanged(self) -> None:
+        """Raises a UserError if a local shard has changed since it was listed."""
+        self.cache.guard.require_unchanged()
 
     def make_batch(self, draw: Draw) -> dict[str, Any]:
         """Returns a batch with the keys and shapes that :class:`~litrig.datamodules.MarketShards` lists."""
@@ -67,9 +72,9 @@ class MarketWindows:
         if has_large_block and self._windows_read > _WINDOWS_BEFORE_REOPENING:
             self._open_blocks = {}
             self._windows_read = 0
-        self._open_blocks = {
-            index: self._open_blocks.get(index) or self.cache.open(self.blocks[index]) for index in needed
-        }
+        usable = {index: arrays for index, arrays in self._open_blocks.items() if not arrays.is_stale()}
+        self._open_blocks = {}  # Windows cannot rebuild a block that is still mapped
+        self._open_blocks = {index: usable.get(index) or self.cache.open(self.blocks[index]) for index in needed}
 
     def _read_windows(self, block_index: int, offsets: np.ndarray) -> dict[str, np.ndarray]:
         block = self.blocks[block_index]

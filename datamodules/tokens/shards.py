@@ -24,7 +24,7 @@ class Shard:
     count: int
 
     def map(self) -> np.ndarray:
-        """Returns the ids (count,), memory-mapped."""
+        """Returns the ids (count,), memory-mapped, to look at. Training reads them through ``DataFiles``."""
         return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, (self.count,)))
 
 
@@ -113,7 +113,7 @@ def _read_bin(path: Path) -> Shard:
     # The count is rounded up, so that a file with an odd number of bytes is reported as truncated.
     shard = checked_shard(path, "<u2", 0, (path.stat().st_size + 1) // 2)
     require(
-        not _looks_wider_than_uint16(shard.map()[:4096]),
+        not _looks_wider_than_uint16(np.fromfile(path, "<u2", 4096)),
         f"Read as uint16, every second id of {path} is 0, so it probably holds wider integers. "
         "Save the ids with numpy.save, which records their type.",
     )

@@ -16,6 +16,7 @@ from litrig.core import UserError
 from litrig.datamodules import MarketShards
 from litrig.datamodules.loading.order import TrainOrder
 from litrig.datamodules.market import blocks as market_blocks
+from litrig.datamodules.market import cache as market_cache
 from litrig.datamodules.market.bars import merge, unsorted_bars
 from litrig.datamodules.market.features import MEMORY_BARS, bar_features
 from litrig.datamodules.prepare.demo import synthetic_bars
@@ -41,9 +42,9 @@ def write_shards(folder, frame=TABLE):
 @pytest.fixture
 def streaming(monkeypatch):
     """Makes each shard a block of its own, as large ones are; returns the names of the blocks that get built."""
-    built, build = [], market_blocks._build
+    built, build = [], market_cache.build
     monkeypatch.setattr(market_blocks, "BLOCK_ROWS", 1)
-    monkeypatch.setattr(market_blocks, "_build", lambda block, folder: built.append(block.name) or build(block, folder))
+    monkeypatch.setattr(market_cache, "build", lambda block, folder: built.append(block.name) or build(block, folder))
     return built
 
 
