@@ -167,17 +167,18 @@ def add_check(verbs: Verbs) -> None:
     check = add_verb(verbs, "check", "stop, kill and resume a training command in a scratch folder, and compare")
     check.usage = "litrig check [--steps STEPS] [--fits FITS] [--timeout SECONDS] -- COMMAND..."
     check.epilog = "Exits with 0 if it resumes exactly, and with 1 if not. Example: litrig check -- python train.py"
-    check.add_argument("command", nargs="*", default=[], metavar="COMMAND", help="such as python train.py")
+    check.add_argument("misplaced", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as python train.py")
     check.add_argument("--steps", type=int, help="optimizer steps to compare (default 30)")
     check.add_argument("--fits", type=int, help="calls of fit that the script may make (default 1)")
     check.add_argument("--timeout", type=float, metavar="SECONDS", help="longest wait for a batch (default 600)")
     check.set_defaults(run_verb=run_check)
 
 
-def run_check(**options: Any) -> int:
+def run_check(misplaced: Sequence[str] = (), command: Sequence[str] = (), **options: Any) -> int:
+    require(not misplaced, "Put -- before the command, as in: litrig check --steps 30 -- python train.py")
     # As an exception, so that the command is ended and the scratch folder removed.
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
-    verdict = workflows.check(**options)
+    verdict = workflows.check(command, **options)
     show(verdict)
     return 0 if verdict else 1
 

@@ -7,15 +7,22 @@ import sys
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.tuner import Tuner
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from litrig import workflows
 
 CALLS = itertools.count()
+NOISE = np.random.default_rng(0)
+
+
+def noisy_collate(samples):
+    inputs, targets = default_collate(samples)
+    return inputs + float(NOISE.normal()), targets
 
 
 class Model(L.LightningModule):
@@ -26,6 +33,7 @@ class Model(L.LightningModule):
         self.automatic_optimization = "manual" not in habits
         self.lr = 0.01
         self.scale = 1.0
+        self.signs = itertools.cycle([1.0, 0.5, 0.25])
 
     def on_train_start(self):
         if "crash-on-resume" in self.habits and self.global_step:
@@ -35,6 +43,14 @@ class Model(L.LightningModule):
         loss = (self.net(batch[0]) - batch[1]).square().mean() * self.scale
         if "global" in self.habits:
             self.scale = 1 / (1 + next(CALLS))
+        if "iterator" in self.habits:
+            loss = loss * next(self.signs)
+        if "rate" in self.habits:
+            self.optimizers().param_groups[0]["lr"] = 0.01 / (1 + next(CALLS))
+        if "harmless" in self.habits:
+            self.calls = next(CALLS)
+        if "generator" in self.habits:
+            loss = loss * np.random.default_rng().random()
         if "manual" in self.habits:
             self.manual_backward(loss)
             for optimizer in self.optimizers() if batch_idx % 2 else ():
@@ -58,7 +74,8 @@ def main(habits):
     model = Model(habits)
     numbers = torch.linspace(-1, 1, 48 * 5).sin().view(48, 5)
     data = TensorDataset(numbers[:, :4], numbers[:, 4:])
-    loaders = DataLoader(data, batch_size=4, shuffle=True), DataLoader(data, batch_size=12)
+    collate = noisy_collate if "noise" in habits else None
+    loaders = DataLoader(data, batch_size=4, shuffle=True, collate_fn=collate), DataLoader(data, batch_size=12)
     options = {
         "accelerator": "cpu",
         "devices": 2 if "ddp" in habits else 1,
@@ -67,7 +84,12 @@ def main(habits):
         "logger": CSVLogger("their-logs"),
         "default_root_dir": "their-root",
     }
+    if "wandb" in habits:
+        options["logger"] = WandbLogger(save_dir="their-wandb", mode="offline", log_model=True)
+    if "short" in habits:
+        options["max_steps"] = 3
     if "stock" in habits:
+        options["callbacks"].append(LearningRateFinder())
         L.Trainer(max_epochs=1, **options).fit(model, *loaders)
     run_dir = f"run-{os.getpid()}" if "dated" in habits else "run"
     try:

@@ -91,6 +91,9 @@ def scratch(tmp_path_factory, monkeypatch):
     ("args", "message"),
     [
         ([], "Give the command"),
+        (["python", "train.py", "--lr", "1"], "Put -- before the command"),
+        (["--", "python 'train.py"], "Check its quotes"),
+        (["--", f"'{sys.executable}' -c 1/0"], "ZeroDivisionError"),
         (["--steps", "1", "--", "x"], "--steps must be at least 2"),
         (["--", "./no-such-program"], "Cannot start ./no-such-program"),
         (["--", sys.executable, "-c", "pass", "--run_dir", "x"], "nothing was compared"),
@@ -157,7 +160,9 @@ def test_an_exact_project_passes_and_its_real_run_is_untouched(forked, monkeypat
     ("command", "options", "said"),
     [
         ("project manual", {"steps": 8}, "for 15 steps"),
-        ("project tuner", {"steps": 4}, "Not tried: a stop at an epoch's end or a validation"),
+        ("project tuner", {"steps": 4}, "Not tried: a stop at an epoch's end or in a validation"),
+        ("project short wandb", {}, "for 3 steps"),
+        ("project harmless", {"steps": 5}, "WARNING: A resume left a difference at the start of step 4: attribute"),
         ("project stages", {}, "give --fits 2"),
         ("project stages", {"fits": 2}, "for 24 steps"),
         ("litrig fit --config gpt-demo --run_dir run", {"steps": 4}, "for 4 steps"),
@@ -167,7 +172,7 @@ def test_other_habits_pass(forked, command, options, said):
     verdict = workflows.check(command, **options)
     assert verdict, verdict
     assert said in str(verdict)
-    assert not Path("run").exists() and not Path("uploaded").exists()
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.slow
@@ -176,6 +181,10 @@ def test_other_habits_pass(forked, command, options, said):
     [
         ("unseeded", "not repeatable", ["step 1: weights: net.0.weight", "seed_everything(0)", "No seed is set"]),
         ("global", "not resumable", ["after a stop at step 2", "step 4: attribute: module.scale (1.0 instead of 0.3"]),
+        ("generator", "not repeatable", ["in step 1: loss (", "default_rng"]),
+        ("iterator", "not resumable", ["in step 3: loss (", "the insides of module.signs (cycle)."]),
+        ("rate", "not resumable", ["in step 3: learning rate: optimizer 0 group 0 (0.01 instead of 0.003333)"]),
+        ("noise", "not resumable", ["at the start of step 3: batch[0].", "a generator in a global"]),
         ("dated", "not resumable", ["another run folder"]),
         ("wipe", "not resumable", ["went back to step 1"]),
         ("crash-on-resume", "not resumable", ["status 1", "cannot go on"]),

@@ -16,7 +16,7 @@ from ...core.messages import counted, say
 from ...core.run.folder import RunFolder, StrPath
 from .breaks import choose_breaks
 from .comparison import Difference, differences, explanation, first_missing
-from .plan import Break, Plan, Record
+from .plan import CLOSED_OBJECTS, Break, Plan, Record
 from .starts import Start, start
 
 Outcome = Literal["exact", "not repeatable", "not resumable"]
@@ -50,7 +50,9 @@ def check(command: str | Sequence[StrPath], steps: int = 30, fits: int = 1, time
         fits: How many calls of ``fit`` the script may make. Nothing after the last of them runs.
         timeout: Give up after this many seconds without a batch.
     """
-    words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
+    words = [command] if isinstance(command, str) else [os.fspath(word) for word in command]
+    if len(words) == 1 and not os.path.isfile(words[0]):  # noqa: PTH113, as a Path raises on a long name
+        words = _split(words[0])
     require(words, "Give the command to check, such as: litrig check -- python train.py")
     require(steps >= 2, f"--steps must be at least 2, not {steps}.")
     require_positive("", fits=fits, timeout=timeout)
@@ -60,6 +62,13 @@ def check(command: str | Sequence[StrPath], steps: int = 30, fits: int = 1, time
         verdict = trial.run()
         verdict.warnings = list(dict.fromkeys(trial.warnings))
         return verdict
+
+
+def _split(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise UserError(f"Cannot split the command into words: {error}. Check its quotes.") from error
 
 
 class _Trial:
@@ -83,7 +92,7 @@ class _Trial:
         second = self._unbroken("unbroken again")
         assert second.halt
         unrepeatable = differences(reference, second.records) + first_missing(reference, second.records)
-        if lines := explanation(unrepeatable, is_resumed=False):
+        if lines := explanation(unrepeatable, is_resumed=False, closed=_closed_objects(reference)):
             return Verdict("not repeatable", ["Not repeatable even unbroken: two runs with no stop differ.", *lines])
         if first.halt.run_dirs != second.halt.run_dirs:
             return _not_resumable(
@@ -96,7 +105,7 @@ class _Trial:
         verdict = self._broken(reference, breaks, noise)
         if verdict and first.halt.reason == "finished":
             more = f"If the script fits again, give --fits {self._plan.fits + 1}."
-            verdict.lines.append(f"The fit ended there, and the code after it was not run. {more}")
+            verdict.lines.append(f"The fit ended within these steps, and the code after it was not run. {more}")
         return verdict
 
     def _start(self, label: str, breaks: Sequence[Break] = ()) -> Start:
@@ -141,12 +150,13 @@ class _Trial:
             result = self._start(f"resuming after {made[-1]}" if made else "to be stopped and killed", breaks)
             after = f"after {made[-1]}" if made else "before the first resume"
             if made and (lost := _lost_work(made[-1], result.records)):
-                cure = "Likely cure: Do not delete the run's files on start, or set trainer.ckpt_path."
+                cure = "Likely cure: On start the script must neither delete the run's files nor change ckpt_path."
                 return _not_resumable(f"{after} it went back to step {lost.step}.", cure)
             records += result.records
             found = differences(reference, result.records, noise)
             is_over = result.halt is not None and result.halt.reason != "broken"
-            if lines := explanation(found + (first_missing(reference, records) if is_over else []), bool(made)):
+            missing = first_missing(reference, records) if is_over else []
+            if lines := explanation(found + missing, is_resumed=bool(made), closed=_closed_objects(reference)):
                 if not made:
                     headline = "Not repeatable even unbroken: a third run differs before any resume."
                     return Verdict("not repeatable", [headline, *lines])
@@ -176,6 +186,10 @@ def _steps(records: Sequence[Record]) -> int:
     return sum(record.rank == 0 and record.closes_step for record in records)
 
 
+def _closed_objects(records: Sequence[Record]) -> dict[str, str]:
+    return {path: kind for record in records for path, kind in record.seen.get(CLOSED_OBJECTS, {}).items()}
+
+
 def _lost_work(last_break: Break, records: Sequence[Record]) -> Record | None:
     """Returns a batch that was trained again though it had been saved. A run that starts over would end alike, too."""
     saved = (last_break.place[0], last_break.saved_at) if last_break.kind == "kill" else last_break.place
@@ -194,8 +208,7 @@ def _exact(reference: Sequence[Record], made: Sequence[Break]) -> Verdict:
         f"Resumed after {'; '.join(map(str, made))}.",
     ]
     kinds = {one.kind for one in made}
-    if untried := [
-        name for kind, name in (("epoch", "an epoch's end"), ("validation", "a validation")) if kind not in kinds
-    ]:
-        lines.append(f"Not tried: a stop at {' or '.join(untried)}, for want of one within these steps.")
+    places = {"epoch": "at an epoch's end", "validation": "in a validation"}
+    if untried := [place for kind, place in places.items() if kind not in kinds]:
+        lines.append(f"Not tried: a stop {' or '.join(untried)}, as there is none between these steps.")
     return Verdict("exact", lines)

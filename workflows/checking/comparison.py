@@ -1,6 +1,7 @@
 """Finds where the records of a start first differ from those of the unbroken run, and says what to do about it."""
 
-from collections.abc import Collection, Iterator, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from .plan import Record
@@ -17,8 +18,8 @@ _MOST_NAMED = 3
 _SEED = "Call lightning.seed_everything(0) at the top of the script, before the data is split and the model is made."
 _OWN_GENERATOR = "Give a seed to any generator of your own, such as numpy.random.default_rng() or random.Random()."
 _SAVE_IT = (
-    "Keep it in a plain attribute of the module, the DataModule or a callback, which litrig saves, or save it in "
-    "on_save_checkpoint and on_load_checkpoint."
+    "Keep that state as numbers or tensors on the module, the DataModule or a callback, where litrig saves it, or "
+    "save it in on_save_checkpoint and on_load_checkpoint."
 )
 _UNREPEATABLE_CURES = {
     "place": "The length of the data or of the run differs between starts. Look for a random filter or a time limit.",
@@ -78,9 +79,8 @@ class Difference:
 
     @property
     def what(self) -> str:
-        named = [_with_values(name, *pair) for name, pair in list(self.values.items())[:_MOST_NAMED]]
-        more = f" and {len(self.values) - _MOST_NAMED} more" if len(self.values) > _MOST_NAMED else ""
-        return named[0] if self.kind == "loss" else f"{self.kind}: {', '.join(named)}{more}"
+        named = _some([_with_values(name, *pair) for name, pair in self.values.items()])
+        return named if self.kind in ("loss", "batch") else f"{self.kind}: {named}"
 
     def cure(self, is_resumed: bool) -> str:
         cures = _UNRESUMABLE_CURES if is_resumed else _UNREPEATABLE_CURES
@@ -89,8 +89,23 @@ class Difference:
         return cures.get(self.kind, cures["computation"])
 
 
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
 def _with_values(name: str, expected: str, found: str) -> str:
-    return name if "#" in expected + found else f"{name} ({found} instead of {expected})"
+    if "#" in expected + found:
+        return name
+    if _rounded(expected) != _rounded(found):
+        expected, found = _rounded(expected), _rounded(found)
+    return f"{name} ({found} instead of {expected})"
+
+
+def _rounded(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        return repr(float(f"{float(text):.4g}")) if "." in text else text
+    return text
 
 
 def differences(
@@ -126,18 +141,25 @@ def first_missing(reference: Sequence[Record], records: Sequence[Record]) -> lis
     return [Difference(record, "place", {"only the unbroken run comes here": ("#", "#")}) for record in missing[:1]]
 
 
-def explanation(found: Sequence[Difference], is_resumed: bool) -> list[str]:
-    """Returns lines on what differed first, what followed and the cure; none if only hints differ."""
+def explanation(found: Sequence[Difference], is_resumed: bool, closed: Mapping[str, str] | None = None) -> list[str]:
+    """Returns lines on what differed first, what followed and the cure; none if only hints differ.
+
+    ``closed`` holds the class, by path, of each object whose state litrig cannot see.
+    """
     ordered = sorted(found, key=lambda one: (one.record.key[:3], _KINDS.index(one.kind)))
     proof = next((one for one in ordered if not one.is_hint), None)
     if proof is None:
         return []
-    # Between two unbroken runs an attribute that differs is most often a clock, and so is only mentioned.
-    first = next(one for one in ordered if is_resumed or one.kind not in ("attribute", "metric"))
+    # Between two unbroken runs an attribute that differs is most often a clock, or an effect.
+    ordered = [one for one in ordered if is_resumed or one.kind not in ("attribute", "metric")]
+    first = ordered[0]
     lines = [f"First difference, {first.when}: {first.what}."]
     beside = [one for one in ordered if one.record is first.record and one is not first]
     lines += [f"Also there: {one.what}." for one in beside]
     if proof.record is not first.record:
         lines.append(f"Then, {proof.when}: {proof.what}.")
+    if closed and first.kind != "place" and (first.kind, first.record.moment) != ("weights", "before"):
+        suspects = _some([f"{path} ({kind})" for path, kind in closed.items()])
+        lines.append(f"litrig neither seeds nor saves the insides of {suspects}.")
     cures = [one.cure(is_resumed) for one in (first, proof) if one is first or proof.record is first.record]
     return [*lines, *(f"Likely cure: {cure}" for cure in dict.fromkeys(cures))]

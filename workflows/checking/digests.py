@@ -119,8 +119,7 @@ def of_averaged_weights(trainer: Trainer) -> Digests:
     return {f"the average of {name}": digest(tensor) for name, tensor in ema.average.items()} if ema else {}
 
 
-def of_attributes(trainer: Trainer) -> Digests:
-    """Covers the module, the DataModule and the user's callbacks, with layers' modes and ``requires_grad``."""
+def _users_objects(trainer: Trainer) -> dict[str, object]:
     roots: dict[str, object] = {"module": trainer.lightning_module}
     if is_foreign(datamodule := internals.datamodule_of(trainer)):
         roots["datamodule"] = datamodule
@@ -130,9 +129,31 @@ def of_attributes(trainer: Trainer) -> Digests:
             while name in roots:
                 name += "'"
             roots[name] = callback
+    return roots
+
+
+def closed_objects(trainer: Trainer) -> dict[str, str]:
+    """Returns the class of each iterator and library object in the user's objects, by path."""
+    found = survey(_users_objects(trainer))
+    opened = {attribute.owner_path for attribute in (found.values | found.objects).values()}
+
+    def may_have_state(value: object) -> bool:
+        package = type(value).__module__.partition(".")[0]
+        is_known = package in ("builtins", "torch", "litrig") or internals.is_lightnings(type(value))
+        return isinstance(value, Iterator) or not (is_known or callable(value))
+
+    return {
+        path: type(attribute.value).__name__
+        for path, attribute in found.objects.items()
+        if attribute.owner_path and path not in opened and may_have_state(attribute.value)
+    }
+
+
+def of_attributes(trainer: Trainer) -> Digests:
+    """Covers the module, the DataModule and the user's callbacks, with layers' modes and ``requires_grad``."""
     weights = {id(tensor) for tensor in _saved_tensors(trainer).values()}
     found = {"trainer.accumulate_grad_batches": repr(trainer.accumulate_grad_batches)}
-    for path, attribute in survey(roots, weights).values.items():
+    for path, attribute in survey(_users_objects(trainer), weights).values.items():
         value = attribute.value
         if id(value) not in weights:
             is_number = (

@@ -6,26 +6,29 @@ This file is copied to the front of PYTHONPATH as sitecustomize.py, so it runs i
 import functools
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
 #: The file that says that a stock Trainer was about to fit.
 STOCK_FIT = "stock-fit"
 _TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+_TUNER_MODULES = ("lightning.pytorch.tuner.tuning", "pytorch_lightning.tuner.tuning")
 _SECONDS_UNTIL_KILLED = 60
 
 
 def _guarded(fit: Any) -> Any:
     @functools.wraps(fit)
     def guarded_fit(self: Any, *args: Any, **kwargs: Any) -> Any:
-        folder = Path(os.environ["LITRIG_CHECK"])
-        names = {type(callback).__name__ for callback in self.callbacks}
+        is_litrigs = any(type(callback).__name__ == "CheckProbe" for callback in self.callbacks)
         # A Tuner may have a Trainer of its own, and so may a callback of the fit that is being checked.
-        if not (names & {"CheckProbe", "LearningRateFinder", "BatchSizeFinder"} or any(folder.glob("records-*"))):
-            (folder / STOCK_FIT).touch()
+        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())}
+        if not is_litrigs and not callers & {*_TRAINER_MODULES, *_TUNER_MODULES}:
+            Path(os.environ["LITRIG_CHECK"], STOCK_FIT).touch()
             time.sleep(_SECONDS_UNTIL_KILLED)
             os._exit(1)
         return fit(self, *args, **kwargs)

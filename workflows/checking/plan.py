@@ -11,6 +11,8 @@ from ...core.files import read_json, write_json
 
 #: Names the folder of one start of the command, which holds its plan, and gets its output and its records.
 PLAN_VARIABLE = "LITRIG_CHECK"
+#: In a start's first record, the kind that lists the objects whose insides no checkpoint holds. It is not compared.
+CLOSED_OBJECTS = "closed objects"
 
 BreakKind = Literal["stop", "validation", "epoch", "kill"]
 Moment = Literal["before", "after", "validation", "end"]

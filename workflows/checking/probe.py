@@ -19,7 +19,7 @@ from ...core.lightning_internals import LoopHooks
 from ...core.steps import closes_step, opens_step, steps_done
 from . import digests
 from .detour import Detour
-from .plan import Break, BreakKind, Halt, HaltReason, Moment, Place, Plan, Record, read_records
+from .plan import CLOSED_OBJECTS, Break, BreakKind, Halt, HaltReason, Moment, Place, Plan, Record, read_records
 
 #: How far to train past an epoch's end or a validation, so that a resume there has steps to be judged by.
 _STEPS_PAST = 3
@@ -39,6 +39,7 @@ class CheckProbe(Callback, LoopHooks):
         self._plan = Plan.read(folder)
         self._break: Break | None = None
         self._has_trained = False
+        self._has_listed_closed = False
         self._step = 0
         self._steps_left = 0
 
@@ -82,6 +83,9 @@ class CheckProbe(Callback, LoopHooks):
             "batch": digests.of_batch(batch),
             "random state": digests.of_random_state(trainer),
         }
+        if not self._has_listed_closed:
+            self._has_listed_closed = True
+            seen[CLOSED_OBJECTS] = digests.closed_objects(trainer)
         self._record(trainer, "before", seen | self._state(trainer))
 
     def on_train_batch_end(
@@ -89,6 +93,7 @@ class CheckProbe(Callback, LoopHooks):
     ) -> None:
         seen = {
             "random state": digests.of_random_state(trainer),
+            "learning rate": digests.of_learning_rates(trainer),  # the step itself may have set it
             "loss": digests.of_loss(outputs),
             "weights": digests.of_weights(trainer),
         }
