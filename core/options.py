@@ -22,6 +22,7 @@ FLAGS = SECTIONS | {
     *("config", "run_dir", "ckpt_path", "init_from", "shape_from_init", "allow_changes", "seed_everything", "out"),
     *("tokenizer", "vocab_size", "max_documents", "encoding", "text_field", "val_fraction", "test_fraction"),
     *("triples", "relations", "ticker", "timezone", "date_order", "decimal", "price_scale", "columns"),
+    *("steps", "fits", "timeout"),
     *("prompt", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "primer", "plot"),
     *("cycles", "latent_steps", "supervision_steps", "text", "head", "relation", "queries", "bf16", "push", "public"),
 }

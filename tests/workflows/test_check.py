@@ -163,7 +163,7 @@ def test_an_exact_project_passes_and_its_real_run_is_untouched(forked, monkeypat
         ("project tuner", {"steps": 4}, "Not tried: a stop at an epoch's end or in a validation"),
         ("project short wandb", {}, "for 3 steps"),
         ("project harmless", {"steps": 5}, "WARNING: A resume left a difference at the start of step 4: attribute"),
-        ("project stages", {}, "give --fits 2"),
+        ("project stages", {}, "If the script fits again, raise fits."),
         ("project stages", {"fits": 2}, "for 24 steps"),
         ("litrig fit --config gpt-demo --run_dir run", {"steps": 4}, "for 4 steps"),
     ],
@@ -208,5 +208,7 @@ def test_a_stock_trainer_is_ended_before_it_trains(scratch):
 @pytest.mark.slow
 def test_two_ranks_from_the_command_line(scratch):
     command = [sys.executable, "-m", "litrig.cli", "check", "--steps", "2", "--", sys.executable, SCRIPT, "ddp"]
-    assert "for 2 steps on 2 ranks" in subprocess.check_output(command, text=True)
+    printed = subprocess.check_output(command, text=True)
+    assert "for 2 steps on 2 ranks" in printed
+    assert "WARNING" not in printed
     assert not Path("uploaded").exists()

@@ -13,6 +13,7 @@ from typing import Literal
 
 from ...core.errors import UserError, require, require_positive
 from ...core.messages import counted, say
+from ...core.options import respell
 from ...core.run.folder import RunFolder, StrPath
 from .breaks import choose_breaks
 from .comparison import Difference, differences, explanation, first_missing
@@ -104,7 +105,7 @@ class _Trial:
         noise = {(one.kind, name) for one in unrepeatable for name in one.values}
         verdict = self._broken(reference, breaks, noise)
         if verdict and first.halt.reason == "finished":
-            more = f"If the script fits again, give --fits {self._plan.fits + 1}."
+            more = respell("If the script fits again, raise --fits.")
             verdict.lines.append(f"The fit ended within these steps, and the code after it was not run. {more}")
         return verdict
 
