@@ -132,6 +132,10 @@ def _parts(value: Any, own_packages: Collection[str], is_root: bool) -> Iterable
     attributes = {name: item for name, item in getattr(value, "__dict__", {}).items() if name not in BOOKKEEPING}
     if isinstance(value, nn.Module):
         own = {name: item for name, item in attributes.items() if name not in _MODULE_INTERNALS}
+        # DDP's first step leaves the class's own forward behind as an attribute, which changes nothing.
+        forward = own.get("forward")
+        if inspect.ismethod(forward) and forward.__func__ is inspect.getattr_static(type(value), "forward"):
+            del own["forward"]
         return [*value._modules.items(), *value._parameters.items(), *value._buffers.items(), *own.items()]
     if isinstance(value, torch.optim.Optimizer):
         return [(name, item) for name, item in attributes.items() if name not in _OPTIMIZER_INTERNALS and is_data(item)]

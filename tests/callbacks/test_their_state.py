@@ -377,6 +377,15 @@ def test_manual_optimization_gives_each_batch_its_own_draws_and_telemetry():
     assert workflows.status("run")["step"] == 15
 
 
+def test_the_forward_that_ddp_puts_back_is_no_new_object(capsys):
+    class Redirected(Net):
+        def on_train_batch_end(self, *_):
+            self.forward = self.forward
+
+    Project(Redirected).fit("run", Trace(stop_in="on_train_batch_end", calls_left=2))
+    assert "new object" not in capsys.readouterr().err
+
+
 def test_an_object_that_no_checkpoint_can_hold_is_named(capsys):
     class Late(Net):
         def on_train_batch_end(self, *_):
