@@ -4,6 +4,7 @@ A verb imports what it needs when it runs, so that --help and status answer with
 """
 
 import argparse
+import functools
 import json
 import os
 import signal
@@ -18,6 +19,7 @@ from litrig.core.errors import UserError, require
 from litrig.core.messages import show
 from litrig.core.run.classes import model_named
 from litrig.workflows.command.process import Parser, exit_status_of
+from litrig.workflows.restarting.option import split_restarts
 
 Verbs: TypeAlias = "argparse._SubParsersAction[Parser]"
 
@@ -37,8 +39,9 @@ def main(args: Sequence[str] | None = None) -> int:
 
 def run(args: list[str]) -> int:
     if args and args[0] in LIGHTNING_VERBS:
-        run_lightning_verb(args[0], args[1:])
-        return 0
+        # Or DDP advises turning off the setting that makes its resume exact.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        return run_fit(args[1:]) if args[0] == "fit" else run_lightning_verb(args[0], args[1:])
     parser = build_parser()
     if args[:1] == ["check"] and "--" in args:
         # Split here, or the parser would take the command's --run_dir for its own.
@@ -94,12 +97,18 @@ def add_bar_options(verb: Parser) -> None:
     verb.add_argument("--encoding", help="of text files (default utf-8)")
 
 
-def run_lightning_verb(verb: str, args: list[str]) -> None:
-    if verb == "fit":
-        stop.begin_command()
-    # Or DDP advises turning off the setting that makes its resume exact.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+def run_fit(args: list[str]) -> int:
+    stop.begin_command()
+    restarts, args = split_restarts(args)
+    if not restarts:
+        return run_lightning_verb("fit", args)
 
+    from litrig.workflows.restarting.fit import fit_with_restarts
+
+    return fit_with_restarts(functools.partial(run_lightning_verb, "fit"), args, restarts)
+
+
+def run_lightning_verb(verb: str, args: list[str]) -> int:
     from lightning.fabric.utilities.exceptions import MisconfigurationException
 
     from litrig.workflows.command.lightning_verbs import run_verb
@@ -110,6 +119,7 @@ def run_lightning_verb(verb: str, args: list[str]) -> None:
         raise UserError(str(error)) from error
     if isinstance(result, dict):
         show(result)
+    return 0
 
 
 def add_presets(verbs: Verbs) -> None:
@@ -263,18 +273,24 @@ def run_export(**options: Any) -> None:
 
 
 def add_status(verbs: Verbs) -> None:
-    status = add_verb(verbs, "status", "say how a run is doing; exits with 1 if it is dead, stuck or failed")
-    status.add_argument("run", metavar="RUN", help="a run folder, or hf://OWNER/REPO/RUN")
-    status.add_argument("--json", action="store_true", default=False, help="print a JSON object")
+    status = add_verb(verbs, "status", "say how runs are doing; exits with 1 if any is dead, stuck or failed")
+    status.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, a folder of them, or hf://OWNER/REPO/RUN")
+    status.add_argument("--json", action="store_true", default=False, help="print a JSON object, or a list of them")
     status.set_defaults(run_verb=run_status)
 
 
 def run_status(**options: Any) -> int:
     from litrig.workflows.reporting.run_status import describe
+    from litrig.workflows.reporting.run_table import find_runs, statuses, table, worst_status
 
-    status = workflows.status(options["run"])
-    show(json.dumps(status, indent=1) if options["json"] else describe(status))
-    return 0 if status["healthy"] else 1
+    runs = find_runs(options["runs"])
+    if len(runs) == 1 and runs == options["runs"]:
+        status = workflows.status(runs[0])
+        show(json.dumps(status, indent=1) if options["json"] else describe(status))
+        return worst_status([status])
+    found = statuses(runs)
+    show(json.dumps(found, indent=1) if options["json"] else table(found))
+    return worst_status(found)
 
 
 def add_report(verbs: Verbs) -> None:

@@ -20,6 +20,7 @@ SECTIONS = frozenset({"model", "data", "trainer", "checkpoint", "hub", "wandb", 
 #: The other flags that have an argument of the same name in Python. A test keeps this in step with the verbs.
 FLAGS = SECTIONS | {
     *("config", "run_dir", "ckpt_path", "init_from", "shape_from_init", "allow_changes", "seed_everything", "out"),
+    "restarts",
     *("tokenizer", "vocab_size", "max_documents", "encoding", "text_field", "val_fraction", "test_fraction"),
     *("triples", "relations", "ticker", "timezone", "date_order", "decimal", "price_scale", "columns"),
     *("steps", "fits", "timeout"),

@@ -31,6 +31,7 @@ class RunFolder:
         self.best = self.checkpoints / "best.ckpt"
         self.telemetry = self.root / "telemetry.jsonl"
         self.heartbeat = self.root / "heartbeat.json"
+        self.restarts = self.root / "restarts.jsonl"
         self.backup = self.root / "backup.json"
         self.metrics = self.root / "metrics"
         self.log = self.root / "train.log"

@@ -271,7 +271,7 @@ def test_a_checkpoint_cannot_make_litrig_import_or_run_anything(litrig, tokens):
 
 def test_help_and_status_import_no_torch(litrig, tokens):
     litrig(*gpt_args(tokens, "run", steps=1))
-    for args in (["--help"], ["status", "run"], ["presets"], ["report", "run"]):
+    for args in (["--help"], ["status", "run"], ["status", "."], ["presets"], ["report", "run"]):
         result = subprocess.run([sys.executable, "-X", "importtime", "-m", "litrig.cli", *args], capture_output=True)
         assert result.returncode == 0
         assert b" torch\n" not in result.stderr

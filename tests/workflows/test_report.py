@@ -10,7 +10,7 @@ import pytest
 
 from litrig import workflows
 from litrig.workflows.reporting.charts import color_of
-from tests.projects import At, fit_theirs
+from tests.projects import At, crash, fit_theirs
 
 
 class Page(HTMLParser):
@@ -108,3 +108,19 @@ assert cli.main(["report", "run"]) == 0
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_status_of_several_runs_is_the_worst(litrig):
+    fit_theirs("runs/a", max_steps=2)
+    with pytest.raises(MemoryError):
+        fit_theirs("runs/sweep/b", At("on_train_batch_end", 1, action=crash))
+    Path("runs/notes.txt").touch()
+    header, first, second = litrig("status", "runs", status=1).splitlines()
+    assert header.split()[:3] == ["run", "state", "step"]
+    assert first.split()[:3] == ["runs/a", "finished", "2/2"]
+    assert second.split()[:2] == ["runs/sweep/b", "failed"]
+    assert [run["run"] for run in json.loads(litrig("status", "runs/sweep", "--json", status=1))] == ["runs/sweep/b"]
+    assert json.loads(litrig("status", "runs/a", "--json"))["state"] == "finished"
+    assert len(litrig("status", "runs/a", "runs/a").splitlines()) == 3
+    _, first, missing = litrig("status", "runs/a", "typo", status=2).splitlines()
+    assert "finished" in first and "typo is no folder" in missing

@@ -46,7 +46,7 @@ _CALLBACK_SECTIONS: dict[str, type] = {
 #: The callbacks' arguments that the rig fills in.
 _SET_BY_RIG = {"run_dir", "allow_changes", "start_from", "config"}
 #: These are about one command, and whoever reuses its config.yaml must not inherit them.
-_NOT_RECORDED = ("run_dir", "allow_changes", "ckpt_path")
+_NOT_RECORDED = ("run_dir", "allow_changes", "ckpt_path", "restarts")
 _NOT_PARQUET = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xlsx", ".npy")
 
 
@@ -143,6 +143,9 @@ class RigCLI(LightningCLI):
             default=False,
             help="Go on with other optimizer settings, or other ranks or micro-batches at the same global batch.",
         )
+        parser.add_argument(
+            "--restarts", type=int, default=0, help="Start again after a crash or a hang, up to this many times."
+        )
         for section, callback in _CALLBACK_SECTIONS.items():
             parser.add_class_arguments(callback, section, skip=set(_SET_BY_RIG), instantiate=False)
         parser.set_defaults({"ema.decay": None})
@@ -157,6 +160,12 @@ class RigCLI(LightningCLI):
             finder = MistakeFinder(self.verb, fixed_options, {"trainer": Trainer, **_CALLBACK_SECTIONS})
             raise UserError(finder.explain(read_options(self._args), error)) from error
         self.options: Namespace = self.config[self.verb]
+        # The command has taken its own --restarts out of the arguments, so this one is from a config or from Python.
+        require(
+            not self.options.get("restarts"),
+            "A restart needs a new process, so only the command line takes `--restarts N`: give it to `litrig fit`, "
+            "or start your script with torchrun --max-restarts N.",
+        )
         # Taken out here, because LightningCLI would silently put the file's hyperparameters over the user's flags.
         self.ckpt_path: str | None = self.options.ckpt_path
         self.options.ckpt_path = None

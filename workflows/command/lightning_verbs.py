@@ -17,7 +17,7 @@ from ...core.run.classes import import_class, local_config, search_working_folde
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.reading import newest_intact
 from ..weights.trained import open_trained
-from .command_line import CONFIG_FLAGS, last_value, read_options
+from .command_line import CONFIG_FLAGS, Option, last_value, read_options
 from .help_text import summary
 from .lightning_cli import Metrics, Result, RigCLI
 from .preset_files import find_config, is_inline
@@ -64,7 +64,7 @@ def _call(verb: str, options: Mapping[str, Any]) -> Result:
 
 
 @contextlib.contextmanager
-def _lightning_quietened() -> Iterator[None]:
+def lightning_quietened() -> Iterator[None]:
     """Hides Lightning's notes on hardware and restored states, which repeat what litrig says."""
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels = [logger.level for logger in loggers]
@@ -81,7 +81,7 @@ def _lightning_quietened() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-@_lightning_quietened()
+@lightning_quietened()
 def run_verb(verb: str, args: list[str], python_options: PythonOptions | None = None) -> Result:
     """Runs a verb on LightningCLI's arguments, among which ``--config`` may name a preset."""
     search_working_folder()
@@ -109,6 +109,13 @@ def run_verb(verb: str, args: list[str], python_options: PythonOptions | None = 
         if saved := saved_config(trained, options, local_config(run_dir) if run_dir else {}):
             args = ["--config", json.dumps(saved), *args]
     return RigCLI(verb, args, trained, python_options).result
+
+
+def fit_options(args: list[str]) -> list[Option]:
+    """Returns the options that a fit would get, with its config's and its run folder, and runs nothing."""
+    args = _with_presets_as_files(args)
+    typed = [option for option in read_options(args) if option.config is None]
+    return read_options(_with_run_and_config(args, last_value(typed, "run_dir")))
 
 
 def _config_positions(args: list[str]) -> list[int]:

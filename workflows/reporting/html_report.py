@@ -17,6 +17,7 @@ from ...core.run.config import flattened
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.health import verdict
 from ...core.run.history import read_rows
+from ...core.run.restarts import read_restarts, restart_text
 from .charts import Curve, Point, chart_html, color_of
 
 #: These keys of a telemetry row say when it was written.
@@ -71,10 +72,14 @@ class _Run:
         self.config_text = self.folder.config.read_text(encoding="utf-8") if self.folder.config.exists() else ""
 
     def summary(self) -> list[str]:
-        """Returns lines of text: the run's state, and the first results of validate and of test."""
+        """Returns lines of text: the run's state, why it restarted, and the first results of validate and of test."""
         heartbeat = read_json(self.folder.heartbeat)
         state = f"{verdict(heartbeat)} at " if "stuck_after" in heartbeat else ""
-        lines = [f"{state}step {heartbeat.get('step', self.last_step):,}, {counted(len(self.restarts), 'restart')}"]
+        # Telemetry has every resume, by hand too, but loses one that was killed before its first save.
+        automatic = read_restarts(self.folder)
+        restarts = counted(max(len(self.restarts), len(automatic)), "restart")
+        lines = [f"{state}step {heartbeat.get('step', self.last_step):,}, {restarts}"]
+        lines += [f"Restarted {restart_text(restart)}" for restart in automatic]
         for verb in ("validate", "test"):
             results = read_json(self.folder.metrics / f"{verb}.json")
             if texts := [f"{name} {value:.4g}" for name, value in results.items() if value is not None]:

@@ -9,18 +9,20 @@ from ...core.hub import HubFolder, explained, split_address
 from ...core.messages import duration, figure
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.health import ENDED, UNHEALTHY, verdict
+from ...core.run.restarts import read_restarts, restart_text
 
 _HUB_TIMEOUT_SECONDS = 15
 _FROM_HEARTBEAT = ("phase", "step", "total_steps", "shard", "loss", "steps_per_second", "error")
 
 
 def status(run: StrPath) -> dict[str, Any]:
-    """A run's ``state``, ``step``, ``loss``, rate, time left and last ``backup``, and whether it is ``healthy``.
+    """A run's ``state``, ``step``, ``loss``, time left, ``backup`` and ``restarts``, and whether it is ``healthy``.
 
     Args:
         run: A run folder, or a Hub address: hf://OWNER/REPO/RUN.
     """
-    beat, backup = _from_hub(str(run)) if str(run).startswith("hf://") else _from_folder(run)
+    is_remote = str(run).startswith("hf://")
+    beat, backup = _from_hub(str(run)) if is_remote else _from_folder(run)
     state = verdict(beat)
     return {
         "run": str(run),
@@ -32,6 +34,7 @@ def status(run: StrPath) -> dict[str, Any]:
         "heartbeat_time": beat["time"],
         "last_progress": beat["last_progress"],
         "backup": backup,
+        "restarts": [] if is_remote else read_restarts(RunFolder(run)),
     }
 
 
@@ -81,4 +84,5 @@ def describe(found: dict[str, Any]) -> str:
         held = "none yet" if backup["step"] is None else f"step {backup['step']:,}, {ago(backup['time'])}"
         rows["backup"] = f"{held}, at {backup['address']}"
         rows["WARNING"] = backup["error"] and f"BACKUP FAILED: {backup['error']}"
+    rows["restarts"] = ("\n" + " " * 10).join(map(restart_text, found["restarts"]))
     return "\n".join(f"{name:<10}{value}" for name, value in rows.items() if value)

@@ -26,6 +26,7 @@ from ...callbacks import (
 )
 from ...callbacks.hub_sync import REPO_VARIABLE
 from ...callbacks.resume.run_lock import RunLock, RunUnlock
+from ...callbacks.watch.restart_log import RestartLog
 from ...callbacks.watch.run_log import RunLog
 from ...core import lightning_internals as internals
 from ...core import stop
@@ -108,6 +109,7 @@ def trainer(
         InitFrom(init_from) if init_from else None,
         EMA(**ema) if ema and ema.get("decay") is not None else None,
         EarlyStop(**early_stopping) if early_stopping and early_stopping.get("patience") is not None else None,
+        RestartLog(run),
         *(RunConfig(run, dict(config or {})), Telemetry(run_dir), Heartbeat(run_dir, **(heartbeat or {}))),
         WandbRun(run_dir, config=config, **wandb) if wandb and wandb.get("project") else None,
     ]

@@ -1,0 +1,1 @@
+"""``litrig fit --restarts N``: the command becomes an agent, which runs the ranks and starts them again."""
