@@ -1,20 +1,21 @@
 """The three ways in which a command ends early without a traceback."""
 
 from .options import respell
+from .secrets import redact
 
 
 class UserError(ValueError):
     """A mistake of the user's (exit status 2). The message names the file or option, the cause and the fix."""
 
     def __init__(self, message: object = "") -> None:
-        super().__init__(respell(str(message)))
+        super().__init__(redact(respell(str(message))))
 
 
 class RunError(RuntimeError):
     """A failure whose cause is known, such as a full disk or a diverged loss (exit status 1)."""
 
     def __init__(self, message: object = "") -> None:
-        super().__init__(respell(str(message)))
+        super().__init__(redact(respell(str(message))))
 
 
 class Stopped(SystemExit):

@@ -9,7 +9,7 @@ imports either, so all of it serves both.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import import_module
@@ -59,6 +59,13 @@ def find_callback(trainer: "Trainer", kind: type[T]) -> T | None:
 def trainer_of(module: "LightningModule") -> "Trainer | None":
     """Returns the Trainer that the module is attached to. ``module.trainer`` raises where there is none."""
     return module._trainer
+
+
+def change_logged_hyperparameters(owner: object, change: Callable[[str, Any], Any]) -> None:
+    """Changes the copy of a module's or DataModule's hyperparameters that loggers get. Its ``hparams`` stay."""
+    logged = getattr(owner, "_hparams_initial", {})
+    if isinstance(logged, MutableMapping):
+        logged.update({name: new for name, old in logged.items() if (new := change(name, old)) is not old})
 
 
 def log_interval(trainer: "Trainer") -> int:

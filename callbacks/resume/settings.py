@@ -16,7 +16,7 @@ from ...core.files import digest
 from ...core.protocols import HasFreeSettings, HasTunableSettings, ResumesItself
 from ...core.run.checkpoint import Checkpoint, own_settings
 from ...core.run.plain import to_plain
-from ...core.secrets import without_secrets
+from ...core.secrets import HIDDEN, without_secrets
 from ...core.steps import run_seed
 from ..ema import EMA
 
@@ -73,7 +73,7 @@ def model_settings(trainer: Trainer) -> Settings:
 def loader_settings(trainer: Trainer, loaders: Sequence[Any]) -> Settings:
     """The settings of each loader after the first have its number after their names."""
     return {
-        name + (f".{number}" if number else ""): value
+        name + (f".{number}" if number else ""): without_secrets(value)
         for number, loader in enumerate(loaders)
         for name, value in _of_one_loader(trainer, loader).items()
     }
@@ -135,6 +135,8 @@ def apply_optimizer_settings(trainer: Trainer, checkpoint: Checkpoint, is_retune
 
 def differences(saved: Settings, now: Settings) -> Differences:
     """Compares the settings that both have."""
+    # An earlier release hid fewer credentials.
+    saved = {name: without_secrets(value) for name, value in saved.items()}
     if "seed_everything" in saved:
         saved = {"ema": None, **saved}  # a checkpoint that says nothing of an average was trained with none
     return {name: [saved[name], value] for name, value in now.items() if name in saved and _differ(saved[name], value)}
@@ -145,6 +147,8 @@ def _differ(old: Any, new: Any) -> bool:
         return any(_differ(old[key], new[key]) for key in old)
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return any(map(_differ, old, new))
+    if isinstance(old, str) and isinstance(new, str) and old == HIDDEN:
+        return False
     return old != new and (old == old or new == new)  # two NaNs are the same setting
 
 

@@ -18,6 +18,7 @@ from ...core.run.environment import environment
 from ...core.run.folder import RunFolder, shown
 from ...core.run.plain import revive, unreadable_in
 from ...core.run.reading import is_intact, read_checkpoint, restore_types
+from ...core.secrets import HIDDEN
 from ...core.steps import steps_done
 from ..state.project import is_foreign, with_own_hook
 from . import settings
@@ -202,7 +203,7 @@ class Start(LoopHooks):
 
 
 def _revive_states(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Takes from the live objects those parts of the user's own saved state that are code."""
+    """Takes from the live objects those parts of the user's own saved state that are code, or hidden credentials."""
     for callback in internals.callbacks_of(trainer):
         if unreadable_in(saved := checkpoint.get("callbacks", {}).get(callback.state_key)):
             revive(saved, callback.state_dict())
@@ -222,5 +223,5 @@ def _revive_states(trainer: Trainer, checkpoint: Checkpoint) -> None:
             warn(f"The checkpoint has a {', '.join(sorted(lost))} that only code could rebuild. Save plain values.")
     for key, owner in (("hyper_parameters", module), ("datamodule_hyper_parameters", datamodule)):
         for name, value in checkpoint.get(key, {}).items():
-            if unreadable_in(value):
+            if unreadable_in(value) or HIDDEN in str(value):
                 checkpoint[key][name] = getattr(owner, "hparams", {}).get(name, value)

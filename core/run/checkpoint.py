@@ -16,6 +16,8 @@ RUN_STATE = "litrig.Checkpointing"
 RANK_STATES = "litrig_ranks"
 #: The key of the list that says which plain values stand for other types.
 CONVERSIONS = "litrig_types"
+#: Lightning's keys for the arguments of the module and of the DataModule.
+HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 #: Where in the training loop a checkpoint was saved.
 #: step: between two steps of an epoch that has begun.

@@ -8,7 +8,8 @@ from typing import IO, Any
 
 from ..errors import UserError, require
 from ..messages import warn
-from .checkpoint import CONVERSIONS, Checkpoint, model_info
+from ..secrets import without_secrets
+from .checkpoint import CONVERSIONS, HYPERPARAMETERS, Checkpoint, model_info
 from .folder import FORMAT, RunFolder, check_format, shown
 from .pickled import load_without_objects
 from .plain import from_plain, to_plain
@@ -27,8 +28,12 @@ def load_safely(source: Path | IO[bytes], mmap: bool = False) -> Any:
 
 
 def with_plain_values(checkpoint: Checkpoint) -> Checkpoint:
-    """Returns a copy that ``torch.load(weights_only=True)`` reads, whatever the user's objects have put into it."""
+    """Returns a copy that ``torch.load(weights_only=True)`` reads, whatever the user's objects have put into it.
+
+    Credentials among the hyperparameters are hidden, since the file may be uploaded.
+    """
     plain, conversions = to_plain(checkpoint)
+    plain |= {key: without_secrets(plain[key]) for key in HYPERPARAMETERS if key in plain}
     return plain | {CONVERSIONS: conversions} if conversions else plain
 
 

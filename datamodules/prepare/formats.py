@@ -14,7 +14,7 @@ from . import tables
 from .graphs.dataset import describe_triples, graph_files, prepare_graphs
 from .market.shards import describe_market, prepare_market
 from .midi import pieces
-from .sources import is_url, list_files
+from .sources import is_url, list_files, suffix_of
 from .text import documents
 from .text.corpus import prepare_text
 
@@ -129,7 +129,7 @@ class GraphFormat(RawFormat):
 
     def options_for_files(self, files: Sequence[str], options: Options) -> Options:
         # A .pt file holds ids, so no tokenizer is trained.
-        return options | {"vocab_size": None} if files[0].lower().endswith(".pt") else options
+        return options | {"vocab_size": None} if suffix_of(files[0]) == ".pt" else options
 
 
 TEXT = TextFormat()

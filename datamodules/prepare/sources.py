@@ -9,20 +9,50 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from fsspec.core import url_to_fs
+from fsspec.utils import infer_compression
 
 from ...core.errors import UserError, first_line, require
 from ...core.files import natural_key
 from ...core.messages import warn
 from ...core.run.folder import StrPath
+from ...core.secrets import has_doubtful_secret, redact, without_credentials
+
+_WEB = ("http://", "https://")
+_SCRIPT_SUFFIXES = ("", ".php", ".asp", ".aspx", ".ashx", ".jsp", ".cgi", ".do")
 
 
 def is_url(source: str) -> bool:
     return "://" in source
 
 
+def _query_picks_the_file(source: str) -> bool:
+    """Returns whether a web address is like /download?id=7, and not like /a.csv?token=X."""
+    if not (source.lower().startswith(_WEB) and "?" in source):
+        return False
+    path = source.partition("?")[0].partition("://")[2].partition("/")[2]
+    return PurePosixPath(path.lower()).suffix in _SCRIPT_SUFFIXES
+
+
+def plain_name(source: str) -> str:
+    """Returns an input's name without a URL's credentials, so that it ends as the file's own name does."""
+    if not is_url(source):
+        return source
+    has_idle_query = source.lower().startswith(_WEB) and not _query_picks_the_file(source)
+    return without_credentials(source.partition("?")[0] if has_idle_query else source)
+
+
+def url_identity(url: str) -> str:
+    """Returns what stays the same of a URL when its credentials are renewed. Those that may pick the file stay in."""
+    return url if _query_picks_the_file(url) or has_doubtful_secret(url) else redact(url)
+
+
 def suffix_of(name: str) -> str:
     """Returns the suffix that tells a file's format: ".csv" for both a.CSV and a.csv.gz."""
-    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    return PurePosixPath(plain_name(name).lower().removesuffix(".gz")).suffix
+
+
+def is_gzipped(name: str) -> bool:
+    return plain_name(name).lower().endswith(".gz")
 
 
 def text_encoding(name: str) -> str:
@@ -38,7 +68,7 @@ def read_bytes(name: str, limit: int) -> bytes:
     """Reads and decompresses a whole file. An error gives only the cause ("it is ..."), for :class:`Skipped`."""
     system, path = url_to_fs(name)
     try:
-        with system.open(path, "rb", compression="infer") as file:
+        with system.open(path, "rb", compression=infer_compression(plain_name(name))) as file:
             content = file.read(limit + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"it cannot be read ({first_line(error)})") from error
@@ -57,7 +87,7 @@ class Skipped(dict[str, str]):
         try:
             yield
         except UserError as error:
-            self[name] = str(error)
+            self[redact(name)] = str(error)
 
     def report(self, file_count: int) -> None:
         """Warns about the skipped files, or raises if all ``file_count`` were skipped."""
@@ -113,6 +143,8 @@ def list_files(
 
 def _expand(source: str, wanted: Callable[[str], bool]) -> list[str]:
     system, path = url_to_fs(source if is_url(source) else str(Path(source).expanduser().absolute()))
+    # fsspec reports a server's refusal as a missing file.
+    refused = ", or its credentials have expired or are wrong" if redact(source) != source else ""
     # A local name such as "part [1].txt" may only look like a glob. A remote one would cost a request to check.
     if glob.has_magic(path) and (is_url(source) or not system.exists(path)):
         # Unlike a shell's, fsspec's * also matches the ._NAME file that macOS writes beside each file.
@@ -121,9 +153,9 @@ def _expand(source: str, wanted: Callable[[str], bool]) -> list[str]:
             for name, entry in system.glob(path, detail=True).items()
             if not PurePosixPath(name).name.startswith("._")
         }
-        require(is_folder, f"Nothing matches {source}.")
+        require(is_folder, f"Nothing matches {source}{refused}.")
     else:
-        require(system.exists(path), f"{source} does not exist.")
+        require(system.exists(path), f"{source} does not exist{refused}.")
         is_folder = {path: system.isdir(path)}
     files = []
     for root in is_folder:

@@ -20,7 +20,7 @@ from fsspec.core import url_to_fs
 
 from ...core.errors import UserError, first_line, require
 from .delimited import find_delimiter, read_rows
-from .sources import suffix_of, text_encoding
+from .sources import is_gzipped, plain_name, suffix_of, text_encoding
 
 KINDS = ".csv, .tsv, .txt, .parquet or .zip"
 ROWS_AT_ONCE = 250_000
@@ -61,6 +61,7 @@ def errors_named(name: str, encoding: str) -> Iterator[None]:
 def open_tables(name: str, encoding: str) -> Iterator[Table]:
     """Yields the file's table, or each table in a zip. A table must be read before the next is asked for."""
     system, path = url_to_fs(name)
+    name = plain_name(name)
     with system.open(path, "rb") as file:
         if suffix_of(name) != ".zip":
             yield _open_table(name, file, encoding)
@@ -75,7 +76,7 @@ def open_tables(name: str, encoding: str) -> Iterator[Table]:
 
 
 def _open_table(name: str, file: IO[bytes], encoding: str) -> Table:
-    if name.lower().endswith(".gz"):
+    if is_gzipped(name):
         file = gzip.open(file)  # type: ignore[assignment]  # noqa: SIM115 (the caller closes what it wraps)
     if suffix_of(name) == ".parquet":
         return _parquet_table(name, file)

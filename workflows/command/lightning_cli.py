@@ -182,6 +182,7 @@ class RigCLI(LightningCLI):
             ):
                 rank_zero_only(warn)(message)
         resolution.prepare_data(self.run.data if self.run else Path(self._scratch))
+        resolution.check_credentials()
         self._init_from = resolution.opened_source or self.options.get("init_from")
 
     def _run_folder(self) -> RunFolder | None:

@@ -16,11 +16,12 @@ from ...core.options import given_in_section
 from ...core.raw_data import Meta, Options, RawFormat
 from ...core.run.checkpoint import Checkpoint, model_info
 from ...core.run.folder import StrPath, shown
+from ...core.secrets import redact
 from ...core.tokenizer import Tokenizer
 from ...datamodules.prepare import formats
 from ...datamodules.prepare.demo import DEMOS, demos_written_out, write_demo
 from ...datamodules.prepare.file_format import prepared_contents
-from ...datamodules.prepare.sources import is_url
+from ...datamodules.prepare.sources import is_url, url_identity
 
 
 def prepare(kind: str | RawFormat, inputs: StrPath | Sequence[StrPath], out: StrPath, **options: Any) -> Meta:
@@ -100,7 +101,9 @@ def _option_content(raw_format: RawFormat, name: str, value: object) -> object:
     """Returns what stands for an option in a prepared folder's name: for a tokenizer or a file, its content."""
     if isinstance(value, Tokenizer):
         return value.definition
-    if name in raw_format.file_options and value and not is_url(str(value)):
+    if name in raw_format.file_options and value:
+        if is_url(str(value)):
+            return url_identity(str(value))
         require(Path(str(value)).is_file(), f"--data.{name} {value} does not exist.")
         return content_digest([Path(str(value))])
     return value
@@ -108,7 +111,12 @@ def _option_content(raw_format: RawFormat, name: str, value: object) -> object:
 
 def _folder_name(raw_format: RawFormat, path: str, files: list[str], settings: Options) -> str:
     """Returns a digest of the data and the settings. Stored runs find their data by it, so it must not change."""
-    content: object = path if is_url(path) else content_digest([Path(name) for name in files])
+    content: object
+    if is_url(path):
+        content = url_identity(path)
+        files = [content]
+    else:
+        content = content_digest([Path(name) for name in files])
     if raw_format.reads_file_names:
         content = [content, [Path(name).name for name in files]]
     return digest(json.dumps([content, settings], sort_keys=True, default=str).encode())[:12]
@@ -117,8 +125,14 @@ def _folder_name(raw_format: RawFormat, path: str, files: list[str], settings: O
 def training_folder(raw_format: RawFormat, data: Mapping[str, Any], store: Path, checkpoint: Checkpoint) -> Path | None:
     """Returns the folder under ``store`` that a checkpoint was trained on, if ``data`` names the same raw files."""
     recorded = (model_info(checkpoint).get("config", {}).get("data") or {}).get("init_args", {})
-    if any(recorded.get(name) != data.get(name) for name in ("path", *raw_format.options)):
+    if not all(_is_same_option(recorded.get(name), data.get(name)) for name in ("path", *raw_format.options)):
         return None
     prepared_path = checkpoint.get("datamodule_hyper_parameters", {}).get("path")
     folder = store / Path(prepared_path).name if prepared_path else None
     return folder if folder and folder.is_dir() else None
+
+
+def _is_same_option(recorded: object, given: object) -> bool:
+    if isinstance(recorded, str) and isinstance(given, str) and is_url(given):
+        return recorded == given or redact(recorded) == url_identity(given)
+    return recorded == given

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -59,6 +60,13 @@ def exit_status_of(command: Callable[[], int]) -> int:
         return 2
     except RunError as error:
         _print_error(str(error))
+        return 1
+    except Exception as error:
+        text = "".join(traceback.format_exception(error))
+        if redact(text) == text:
+            raise
+        # Python's own traceback would show the credential.
+        print(redact(text), end="", file=sys.stderr)
         return 1
 
 

@@ -8,17 +8,28 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from ...core.errors import require
+from ...core.errors import UserError, require
+from ...core.messages import warn
 from ...core.protocols import CompletesArguments, NamesRawData
 from ...core.raw_data import Options, RawFormat, ReadsRawFiles
 from ...core.run.checkpoint import Checkpoint
+from ...core.run.config import flattened
 from ...core.run.folder import RunFolder
 from ...core.run.reading import read_checkpoint
+from ...core.secrets import HIDDEN
+from ...datamodules.prepare.sources import is_url
 from ..training.init_from import require_same_model, take_shape
 from ..weights.foreign_weights import open_source
 from ..weights.trained import Trained, find_checkpoint, saved_tokenizer
 from .preparation import is_missing, is_prepared, portable_path, prepare_once, training_folder
 from .safe_arguments import require_safe
+
+
+def _missing_credentials(name: str, url: object) -> UserError:
+    return UserError(
+        f"--{name} is stored without its credentials, as {url}, and they are needed now. "
+        f"Give --{name} again, with the whole URL."
+    )
 
 
 class Resolution:
@@ -76,7 +87,10 @@ class Resolution:
 
     @cached_property
     def _is_prepared(self) -> bool:
-        return self._raw_format is not None and is_prepared(self._raw_format, self.data.path)
+        # A URL whose credentials are hidden cannot be listed.
+        if self._raw_format is None or HIDDEN in str(self.data.path):
+            return False
+        return is_prepared(self._raw_format, self.data.path)
 
     def unused_data_options(self) -> set[str]:
         """Returns the DataModule's arguments that are only for raw files, if the data is prepared already."""
@@ -117,12 +131,30 @@ class Resolution:
             return
         data = self.data.as_dict()
         folder = None
-        if self.trained or is_missing(data["path"]):
+        inputs = {name: str(data[name]) for name in ("path", *raw_format.file_options) if data.get(name)}
+        # Local files are read again, since they may have changed.
+        if self.trained or is_missing(data["path"]) or all(map(is_url, inputs.values())):
             folder = training_folder(raw_format, data, store, self._own_checkpoint)
         if folder is None:
+            for name, source in inputs.items():
+                if HIDDEN in source:
+                    raise _missing_credentials(f"data.{name}", source)
             options = {name: data[name] for name in raw_format.options if name in data}
             folder = prepare_once(raw_format, data["path"], options | self._options_from_model(raw_format), store)
         self.data.path = str(folder)
+
+    def check_credentials(self) -> None:
+        """Refuses a URL from a stored config, whose credentials are hidden. Raw files that are prepared need none.
+
+        Of a hidden key it only warns, since the class may not use it.
+        """
+        unused = [f"data.{name}" for name in self._raw_format.file_options] if self._raw_format else []
+        for name, value in flattened(self.options.as_dict()):
+            if name in unused or not isinstance(value, str | list) or HIDDEN not in str(value):
+                continue
+            if is_url(str(value)):
+                raise _missing_credentials(name, value)
+            warn(f"The credential in --{name} is not stored with the run. If it is needed, give --{name} again.")
 
     def _options_from_model(self, raw_format: RawFormat) -> Options:
         """Returns what a trained model decides, so that raw files are prepared the way that its own were."""

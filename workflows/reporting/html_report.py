@@ -18,6 +18,7 @@ from ...core.run.folder import RunFolder, StrPath
 from ...core.run.health import verdict
 from ...core.run.history import read_rows
 from ...core.run.restarts import read_restarts, restart_text
+from ...core.secrets import redact
 from .charts import Curve, Point, chart_html, color_of
 
 #: These keys of a telemetry row say when it was written.
@@ -69,7 +70,8 @@ class _Run:
             for name, value in row.items():
                 if name not in _NOT_METRICS and not _NOT_DRAWN.search(name) and isinstance(value, int | float):
                     self.metrics[name].append(Point(row["step"], value))
-        self.config_text = self.folder.config.read_text(encoding="utf-8") if self.folder.config.exists() else ""
+        # An earlier release left the tokens of URLs in the config.
+        self.config_text = redact(self.folder.config.read_text(encoding="utf-8")) if self.folder.config.exists() else ""
 
     def summary(self) -> list[str]:
         """Returns lines of text: the run's state, why it restarted, and the first results of validate and of test."""

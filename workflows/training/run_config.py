@@ -8,7 +8,7 @@ import yaml
 from lightning import Callback, LightningModule, Trainer
 
 from ...core.files import write_text
-from ...core.lightning_internals import datamodule_of
+from ...core.lightning_internals import change_logged_hyperparameters, datamodule_of
 from ...core.messages import log, warn
 from ...core.run.checkpoint import Checkpoint, class_path, own_arguments, stamp
 from ...core.run.folder import RunFolder, shown
@@ -24,6 +24,12 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(to_plain(value)[0], default=str, skipkeys=True))
 
 
+def _hide_credentials(name: str, value: Any) -> Any:
+    plain = to_plain(value)[0]
+    hidden = without_secrets(plain, name)
+    return value if hidden is plain else hidden
+
+
 def _describe(part: Any) -> dict[str, Any]:
     """Returns a module or a DataModule as LightningCLI would record it."""
     return {"class_path": class_path(type(part)), "init_args": _as_json(own_arguments(type(part), part.hparams))}
@@ -36,6 +42,10 @@ class RunConfig(Callback):
         self.run = run
         self._given = config
         self._config: dict[str, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for owner in (pl_module, datamodule_of(trainer)):
+            change_logged_hyperparameters(owner, _hide_credentials)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._config = without_secrets(_as_json(self._given) if self._given else _from_objects(trainer))

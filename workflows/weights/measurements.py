@@ -8,6 +8,7 @@ from typing import Any
 from ...core.files import read_json, write_json
 from ...core.run.checkpoint import model_info, run_state
 from ...core.run.folder import RunFolder
+from ...core.secrets import without_credentials, without_secrets
 
 #: The DataModule's arguments that may differ from training's. The card names the path, and the rest change no metric.
 _MAY_DIFFER = ("path", "batch_size", "num_workers", "cache_dir")
@@ -18,7 +19,7 @@ def _data_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _data_name(config: Mapping[str, Any]) -> str:
-    return PurePath(str(_data_settings(config).get("path") or "its own data")).name
+    return PurePath(without_credentials(str(_data_settings(config).get("path") or "its own data"))).name
 
 
 def _weights_identity(checkpoint: Mapping[str, Any]) -> list[Any]:
@@ -32,6 +33,8 @@ def _finite(values: Mapping[str, float]) -> dict[str, float | None]:
 
 
 def _is_unchanged(before: Mapping[str, Any], now: Mapping[str, Any], ignored: tuple[str, ...] = ()) -> bool:
+    before = without_secrets(dict(before))
+    now = without_secrets(dict(now))
     return all(now.get(name, value) == value for name, value in before.items() if name not in ignored)
 
 

@@ -1,9 +1,10 @@
 """Opens a trained model from a run folder, a checkpoint file, an export or the Hub."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import torch
 from lightning import LightningModule
@@ -16,6 +17,7 @@ from ...core.run.classes import find_model_class, why_not_imported
 from ...core.run.folder import RunFolder, StrPath, shown
 from ...core.run.plain import unreadable_in
 from ...core.run.reading import is_intact, newest_intact, read_checkpoint
+from ...core.secrets import HIDDEN
 from ...core.tokenizer import Tokenizer
 from .export_folder import is_export, read_export
 from .hub_models import download
@@ -106,13 +108,27 @@ def load(run: StrPath, model_class: type[LightningModule] | None = None) -> Ligh
         f"{model_class.__name__} was given objects as {', '.join(objects)}, which only code can make. Build the module "
         "yourself, and pass it to a Trainer with this checkpoint as ckpt_path.",
     )
-    module = model_class(**arguments)
+    module = model_class(**_without_hidden_keys(model_class, arguments))
     module.configure_model()
     if not checkpoint["state_dict"].keys() <= module.state_dict().keys():
         module.setup("fit")  # where some modules build their layers
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
     return module.eval()
+
+
+def _without_hidden_keys(model_class: type, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Warns of the arguments whose credentials were not stored, and leaves a key out where the class has a default."""
+    hidden = [name for name, value in arguments.items() if HIDDEN in str(value)]
+    if hidden:
+        warn(
+            f"The credentials in {', '.join(hidden)} are not stored with the run. If {model_class.__name__} needs "
+            "them, give them to its load_from_checkpoint."
+        )
+    parameters = inspect.signature(model_class).parameters.values()
+    optional = {parameter.name for parameter in parameters if parameter.default is not parameter.empty}
+    left_out = {name for name in hidden if name in optional and arguments[name] == HIDDEN}
+    return {name: value for name, value in arguments.items() if name not in left_out}
 
 
 def load_for(task: str, run: StrPath, base_class: type[Model]) -> Model:

@@ -14,7 +14,7 @@ from ....core.messages import say, warn
 from ....core.run.folder import StrPath
 from ....core.tokenizer import Tokenizer
 from ...graphs.store import marker_ids
-from ..sources import Skipped, is_url, list_files, new_folder, read_bytes, suffix_of
+from ..sources import Skipped, is_url, list_files, new_folder, plain_name, read_bytes, suffix_of
 from ..splits import assign_splits, check_fractions
 from ..text import documents
 from .chunks import Chunker
@@ -185,7 +185,7 @@ class _Corpus:
             for piece in self._pieces(name):
                 facts = self.table.facts(piece) if self.table else python_facts(piece, self.relations)
                 for chunk in chunker.chunks(piece, facts, attached, line):
-                    writer.add(chunk, name.removeprefix(self._common_folder), file_digest)
+                    writer.add(chunk, plain_name(name).removeprefix(self._common_folder), file_digest)
                 fact_count += len(facts)
                 line += piece.count("\n")
             if self.table is None:
@@ -206,6 +206,6 @@ def _write_dense(files: list[str], relations: list[str] | None, writer: GraphWri
         for graph in reader.read(name):
             text_digest = digest(graph.text.encode(errors="replace"))
             file_digest = digest(graph.source.encode(errors="replace")) if graph.source else text_digest
-            writer.add(graph.chunk, graph.source or Path(name).name, file_digest, text_digest)
+            writer.add(graph.chunk, graph.source or Path(plain_name(name)).name, file_digest, text_digest)
     counts = {"tied": reader.attached, "did_not_fit": reader.triples - reader.attached}
     return {"relations": reader.relations, "triples": counts}

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
 
 from ....core.errors import UserError, first_line, require
-from ..sources import suffix_of, text_encoding
+from ..sources import is_gzipped, suffix_of, text_encoding
 
 KINDS = ".txt, .md, .jsonl or .parquet"
 PIECE_CHARACTERS = 1 << 16
@@ -55,7 +55,7 @@ def _documents(name: str, encoding: str, text_field: str) -> Iterator[Document]:
     system, path = url_to_fs(name)
     with contextlib.ExitStack() as stack:
         binary = stack.enter_context(system.open(path, "rb"))
-        if name.lower().endswith(".gz"):
+        if is_gzipped(name):
             binary = stack.enter_context(gzip.open(binary))
         if suffix_of(name) == ".parquet":
             texts = _parquet_texts(binary, name, text_field)
