@@ -4,7 +4,6 @@ It saves between two batches, before anything of the next has happened. Only the
 and its epoch's end all done.
 """
 
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,25 +13,26 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from ..core import lightning_internals as internals
-from ..core.errors import RunError, require, require_positive
-from ..core.files import PARTIAL
+from ..core.errors import require, require_positive
 from ..core.lightning_internals import LoopHooks
-from ..core.messages import figure, log, say, warn
+from ..core.messages import figure, say, warn
 from ..core.parallel.ranks import largest_over_ranks, on_any_rank, on_rank_zero
-from ..core.run.checkpoint import RUN_STATE, Checkpoint, LoopPhase, RunState, stamp
+from ..core.run.checkpoint import RANK_STATES, RUN_STATE, Checkpoint, LoopPhase, RunState, stamp
 from ..core.run.environment import environment
 from ..core.run.folder import RunFolder, StrPath, shown
+from ..core.run.owner import is_lost, lost_error
 from ..core.run.reading import with_plain_values
-from ..core.steps import is_logged, is_out_of_time, opens_step, steps_done
-from .checkpoint_io import write_failure
+from ..core.steps import is_out_of_time, opens_step, steps_done
+from .data.feed import FeedPosition
 from .data.unchanged import require_unchanged_data
+from .faults.losses import LossWatch
 from .resume import checkpoint_files, train_end
 from .resume.best import Best
-from .resume.divergence import DivergenceCheck
-from .resume.fit_state import FitState
+from .resume.fit_state import FitState, RankState
 from .resume.obstacles import obstacles
-from .resume.rank_states import add_rank_states
+from .resume.rank_states import add_rank_states, plain_rank_state
 from .resume.start import Start, limits
+from .resume.writer import CheckpointWriter, Save
 from .watch.fit_tracker import current_shard
 from .watch.fresh_metrics import as_numbers
 from .watch.monitors import best_mode
@@ -52,6 +52,8 @@ class Checkpointing(Callback, LoopHooks):
         mode: Whether the best value is the smallest or the largest. A loss needs none.
         allow_changes: Go on with other optimizer settings, or another division of the same global batch.
         start_from: Go back to this checkpoint instead of going on from last.ckpt.
+        skip_nan_updates: How many updates with a gradient that is not finite the whole run may skip.
+        in_background: Go on training while a large checkpoint is written, if there is memory for a copy of it.
     """
 
     def __init__(
@@ -66,11 +68,16 @@ class Checkpointing(Callback, LoopHooks):
         allow_changes: bool = False,
         start_from: StrPath | None = None,
         every_shard: bool = False,
+        skip_nan_updates: int = 0,
+        in_background: bool = True,
     ) -> None:
         require_positive("checkpoint.", every_minutes=every_minutes)
         require_positive("checkpoint.", every_n_steps=every_n_steps, every_n_epochs=every_n_epochs)
         require(keep_last > 0 or keep_last == -1, "--checkpoint.keep_last must be above 0, or -1 to keep all.")
+        require(skip_nan_updates >= 0, "--checkpoint.skip_nan_updates must be 0 or above.")
         self.run = RunFolder(run_dir)
+        self.skip_nan_updates = skip_nan_updates
+        self.in_background = in_background
         self.every_minutes = every_minutes
         self.every_n_steps = every_n_steps
         self.every_n_epochs = every_n_epochs
@@ -89,7 +96,8 @@ class Checkpointing(Callback, LoopHooks):
     def _reset(self) -> None:
         self.start = Start(self.run, self.allow_changes, self.start_from)
         self.best = Best(self.monitor, self.mode)
-        self._divergence = DivergenceCheck(self.run)
+        self._writer = CheckpointWriter(self.run, self.keep_last)
+        self._losses = LossWatch(self.run, self.skip_nan_updates, self._writer.wait)
         self._has_trained = False
         self._run_id: str | None = None
         self._known_feed: object = None
@@ -153,6 +161,7 @@ class Checkpointing(Callback, LoopHooks):
             for obstacle in obstacles(trainer):
                 warn(f"A resume of this run will not be exact. {obstacle}")
         self._has_trained = True
+        self._losses.restore(start.saved)
         self._note_save(trainer)
         self._run_id = on_rank_zero(trainer, self.run.ensure_run_id)
         # Early stopping or a scheduler may read one of these before the next validation.
@@ -179,28 +188,36 @@ class Checkpointing(Callback, LoopHooks):
         batch_idx = internals.current_batch(trainer) + 1
         if not opens_step(trainer, batch_idx):
             if self.best.is_unsaved:  # Lightning's own schedule may validate in the middle of a step
-                self.save(trainer, "step")
+                self.save(trainer, "step", may_overlap=True)
             return
         is_overdue = self.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.every_minutes
-        has_bad_loss = is_logged(trainer, steps_done(trainer)) and self._divergence.has_bad_loss()
-        is_overdue, has_bad_loss = map(bool, largest_over_ranks(trainer, is_overdue, has_bad_loss))
-        if has_bad_loss:
-            self._divergence.require_finite_weights(trainer)
+        has_failed = self._writer.failure is not None or is_lost(self.run)
+        is_overdue, has_failed = map(bool, largest_over_ranks(trainer, is_overdue, has_failed))
+        if has_failed:
+            on_rank_zero(trainer, self.wait)
+        if self._losses.divergence.is_due(trainer):
+            self._losses.read(trainer)
         every = self.every_n_steps
         by_step = every and _step_count(trainer) // every > self._saved_step // every
         by_epoch = self.every_n_epochs and batch_idx == 0 and trainer.current_epoch % self.every_n_epochs == 0
         if is_overdue or by_step or by_epoch or self.best.is_unsaved or self.start.is_changed:
-            self.save(trainer, "step")
+            self.save(trainer, "step", may_overlap=True)
+        self._losses.updates.step_begins(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.every_shard and opens_step(trainer, batch_idx) and current_shard(trainer) != self._shard:
             self._shard = current_shard(trainer)
-            self.save(trainer, "step", has_taken_batch=True)
+            self.save(trainer, "step", has_taken_batch=True, may_overlap=True)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self._losses.before_update(trainer, optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._divergence.add(outputs)
+        self._losses.batch_ends(trainer, outputs, batch_idx)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.best.validation_starts(trainer)
@@ -278,6 +295,7 @@ class Checkpointing(Callback, LoopHooks):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
+            self._writer.close()
             self.state.end_fit()
             if internals.is_tuning(trainer):
                 trainer.ckpt_path = self.default_path
@@ -285,6 +303,8 @@ class Checkpointing(Callback, LoopHooks):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if trainer.state.fn != "fit":
             return
+        self._writer.close()
+        self._losses.updates.allow_clipping(trainer)
         if self.state.project:
             self.state.project.undo_trainer_changes()
         self.state.end_fit()
@@ -295,43 +315,85 @@ class Checkpointing(Callback, LoopHooks):
 
     # Saving.
 
-    def save(self, trainer: Trainer, place: LoopPhase, has_taken_batch: bool = False) -> None:
-        """Saves, on all ranks at once, unless nothing has happened since the last save."""
-        if internals.batches_done(trainer) != self._saved_batches or self.best.is_unsaved or self.start.is_changed:
-            self._write(trainer, place, trainer.current_epoch, has_taken_batch=has_taken_batch)
+    def batches_since_save(self, trainer: Trainer) -> int:
+        return internals.batches_done(trainer) - self._saved_batches
+
+    def has_unsaved_work(self, trainer: Trainer) -> bool:
+        return bool(self.batches_since_save(trainer)) or self.best.is_unsaved or self.start.is_changed
+
+    def wait(self) -> None:
+        """Returns when the last save is on the disk. Raises if it has failed, or the folder is no longer this fit's."""
+        if is_lost(self.run):
+            raise lost_error(self.run)
+        self._writer.wait()
+
+    def save(
+        self, trainer: Trainer, place: LoopPhase, has_taken_batch: bool = False, may_overlap: bool = False
+    ) -> None:
+        """Saves, on all ranks at once, unless nothing has happened since the last save.
+
+        The checkpoint is on the disk when this returns, unless its writing ``may_overlap`` with training.
+        """
+        if self.has_unsaved_work(trainer):
+            self._write(trainer, place, trainer.current_epoch, has_taken_batch=has_taken_batch, may_overlap=may_overlap)
+        elif not may_overlap:
+            on_rank_zero(trainer, self.wait)
+
+    def save_alone(self, trainer: Trainer, phase: LoopPhase, mark: FeedPosition | None, others: list[Any]) -> None:
+        """Saves on rank 0 after a failure. ``others`` are the states that the other ranks have left."""
+        started = time.monotonic()
+        checkpoint = self._common_part(trainer, phase, trainer.current_epoch)
+        checkpoint[RANK_STATES] = [plain_rank_state(self.rank_state(trainer, phase, mark)), *others]
+        self._hand_over(trainer, checkpoint, started, may_overlap=False)
 
     def _write(
-        self, trainer: Trainer, phase: LoopPhase, epoch: int, is_end: bool = False, has_taken_batch: bool = False
+        self,
+        trainer: Trainer,
+        phase: LoopPhase,
+        epoch: int,
+        is_end: bool = False,
+        has_taken_batch: bool = False,
+        may_overlap: bool = False,
     ) -> None:
         started = time.monotonic()
+        checkpoint = self._common_part(trainer, phase, epoch)
+        rank_state = self.rank_state(trainer, phase, is_end=is_end)
+        if has_taken_batch:
+            rank_state.pop("feed", None)  # it is one batch ahead; Lightning's count has the place
+        add_rank_states(trainer, checkpoint, rank_state)
+        self._hand_over(trainer, checkpoint, started, may_overlap)
+
+    def _common_part(self, trainer: Trainer, phase: LoopPhase, epoch: int) -> Checkpoint:
+        """Returns what is the same on all ranks, once it is certain that it should be saved."""
+        on_rank_zero(trainer, self.wait)
         require_unchanged_data(trainer, self.state.feed)
-        self._divergence.require_finite_weights(trainer)
+        self._losses.read(trainer)
+        self._losses.divergence.require_finite_weights(trainer)
         checkpoint = internals.dump_checkpoint(trainer)
         checkpoint["callbacks"][RUN_STATE] = self._run_state(trainer, phase, epoch)
         stamp(checkpoint, trainer.lightning_module).pop("run_id", None)
+        return with_plain_values(checkpoint)
+
+    def rank_state(
+        self, trainer: Trainer, phase: LoopPhase, mark: FeedPosition | None = None, is_end: bool = False
+    ) -> RankState:
         is_in_step = phase == "step" and not is_end and not opens_step(trainer, internals.current_batch(trainer) + 1)
         is_epoch_over = is_end or (phase == "validation" and trainer.is_last_batch)
-        rank_state = self.state.save(trainer, is_epoch_over, is_in_step and not has_taken_batch)
-        if has_taken_batch:
-            rank_state.pop("feed", None)  # it is one batch ahead; Lightning's count has the place
-        checkpoint = with_plain_values(checkpoint)
-        add_rank_states(trainer, checkpoint, rank_state)
-        incoming = self.run.checkpoints / f".incoming{PARTIAL}"
-        failure: Exception | None = None
-        try:
-            trainer.strategy.save_checkpoint(checkpoint, incoming)
-            internals.wait_for_checkpoint_writes(trainer)
-        except (RunError, OSError) as error:
-            failure = error
-        on_rank_zero(trainer, lambda: self._install(incoming, trainer.global_step, failure))
+        return self.state.save(trainer, is_epoch_over, is_in_step, mark)
+
+    def _hand_over(self, trainer: Trainer, checkpoint: Checkpoint, started: float, may_overlap: bool) -> None:
+        previous = self.start.last_step
+        save = Save(
+            steps_done(trainer), None if previous == trainer.global_step else previous, self.best.is_unsaved, started
+        )
+        self._writer.write(trainer, checkpoint, save, may_overlap and self.in_background)
         self.start.last_step = trainer.global_step
         self.start.is_changed = False
         self.best.is_unsaved = False
         self._note_save(trainer)
-        log(f"Saved step {steps_done(trainer)} in {self._saved_at - started:.2f} s.")
 
     def _run_state(self, trainer: Trainer, phase: LoopPhase, epoch: int) -> RunState:
-        return RunState(
+        return self._losses.state() | RunState(
             run_id=str(self._run_id),
             place=phase,
             epoch=epoch,
@@ -349,22 +411,8 @@ class Checkpointing(Callback, LoopHooks):
     def _note_save(self, trainer: Trainer) -> None:
         self._saved_batches = internals.batches_done(trainer)
         self._saved_step = _step_count(trainer)
+        self._losses.saved_step = steps_done(trainer)
         self._saved_at = time.monotonic()
-
-    def _install(self, incoming: Path, step: int, failure: Exception | None) -> None:
-        previous = self.start.last_step
-        try:
-            if failure:
-                raise failure
-            # Under a stock Trainer, Lightning's own writer neither syncs nor reports a refused write.
-            with incoming.open("r+b") as file:
-                os.fsync(file.fileno())
-            checkpoint_files.install(self.run, incoming, None if previous == step else previous, self.best.is_unsaved)
-            checkpoint_files.prune(self.run, self.keep_last)
-        except OSError as error:
-            raise write_failure(self.run.checkpoints, error) from error
-        finally:
-            incoming.unlink(missing_ok=True)
 
 
 def _step_count(trainer: Trainer) -> int:

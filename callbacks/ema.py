@@ -69,15 +69,15 @@ class EMA(Callback):
         self._raw = {name: w.detach().clone() for name, w in pl_module.named_parameters() if name in self.average}
         _copy_into(pl_module, self.average)
 
-    def _swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _copy_into(pl_module, self._raw)
         self._raw = {}
 
     on_validation_start = on_test_start = on_predict_start = _swap_in
-    on_validation_end = on_test_end = on_predict_end = _swap_out
+    on_validation_end = on_test_end = on_predict_end = swap_out
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._swap_out(trainer, pl_module)
+        self.swap_out(trainer, pl_module)
 
 
 @torch.no_grad()

@@ -1,9 +1,8 @@
-"""Turns SIGTERM, SIGINT, SLURM's requeue signal and the stop file into a save and an exit."""
+"""Turns SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2 and the stop file into a save and an exit."""
 
 import contextlib
 import math
 import signal
-import threading
 import time
 from typing import Any
 
@@ -18,6 +17,7 @@ from ..core.parallel.ranks import largest_over_ranks, on_any_rank, stopped
 from ..core.run.checkpoint import LoopPhase
 from ..core.steps import closes_step, opens_step, steps_done
 from .checkpointing import Checkpointing
+from .faults.requeue import Requeue
 from .state.project import with_own_hook
 
 #: The hooks in which a callback may swap other weights into the module for a validation.
@@ -34,8 +34,8 @@ class Signals(Callback, LoopHooks):
     def __init__(self) -> None:
         self._command_started = stop.command_started or time.time()
         self._first_handlers: dict[int, Any] = {}
-        #: The signal with which SLURM asks for a requeue, and Lightning's handler of it.
-        self._requeue: tuple[int, Any] | None = None
+        #: The signal with which SLURM announces the time limit.
+        self._requeue_signal: int | None = None
         self._finishes_validation = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -58,12 +58,11 @@ class Signals(Callback, LoopHooks):
     def on_signal_handlers_set(self, trainer: Trainer) -> None:
         """Replaces Lightning's handlers at once: they broadcast, which hangs a rank that is in another collective."""
         stop.listen()
-        for signum in signal.valid_signals():
-            # With SIGTERM ours again, any handler of Lightning's is the one that requeues a SLURM job.
-            handler = signal.getsignal(signum)
-            if internals.is_lightnings(type(handler)):
-                self._requeue = signum, handler
-                stop.listen(signum)
+        signum = internals.requeue_signal(trainer)
+        handler = signum and signal.getsignal(signum)
+        if signum and (handler is stop.note or internals.is_lightnings(type(handler))):
+            self._requeue_signal = signum
+            stop.listen(signum)
 
     def before_batch(self, trainer: Trainer) -> None:
         if opens_step(trainer, internals.current_batch(trainer) + 1) and (signum := self._requested(trainer)):
@@ -101,8 +100,8 @@ class Signals(Callback, LoopHooks):
             cause = "the stop file" if self._stop_file.exists() else signal.Signals(signum).name
             self._stop_file.unlink(missing_ok=True)
             say(f"Stopped by {cause} at step {steps_done(trainer)}, with no step lost. Run it again to go on.")
-        if self._requeue and signum == self._requeue[0]:
-            self._requeue[1](signum, None)
+        if signum == self._requeue_signal:
+            internals.set_callbacks(trainer, [*internals.callbacks_of(trainer), Requeue()])
         stop.received = 0  # this process may train again, as in a notebook
         raise stopped(trainer, 128 + signum)
 
@@ -112,10 +111,8 @@ class Signals(Callback, LoopHooks):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         stop.clear()
-        if stage == "fit" and threading.current_thread() is threading.main_thread():
-            for signum, handler in self._first_handlers.items():
-                if handler is not None:
-                    signal.signal(signum, handler)
+        if stage == "fit":
+            stop.restore(self._first_handlers)
 
 
 def _ranks_validate_in_step(trainer: Trainer) -> bool:

@@ -39,7 +39,7 @@ class Telemetry(Callback):
         self._step_loss = StepLoss()
         self._step_names: set[str] = set()
         self._resumed_at: list[int] = []
-        self._file = OptionalFile(self.run.telemetry)
+        self._file = OptionalFile(self.run, self.run.telemetry)
         self._is_writing = False
         self._count: Callable[[Any], tuple[int, int]] = _count_batch
         self._start_interval()
@@ -66,8 +66,7 @@ class Telemetry(Callback):
         if step:
             self._resumed_at.append(step)
         if self._is_writing:
-            with self._file.writing() as path:
-                cut_after(path, self._held.get("step", step + 1) - 1)
+            self._file.write(lambda path: cut_after(path, self._held.get("step", step + 1) - 1))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._batch_ended = None  # a save is no wait for data
@@ -150,6 +149,12 @@ class Telemetry(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
 
+    def mark(self, trainer: Trainer, name: str, step: int) -> None:
+        """Lists a step under ``name`` in the row of the current one."""
+        if self._is_writing:
+            self._add(trainer, {})
+            self._held[name] = [*self._held.get(name, []), step]
+
     def _add(self, trainer: Trainer, values: dict[str, float], epoch: int | None = None) -> None:
         if self._held.get("step") != steps_done(trainer):
             self._flush()
@@ -167,8 +172,7 @@ class Telemetry(Callback):
         if self._held and self._is_writing:
             row = self._held
             self._held = {}
-            with self._file.writing() as path:
-                append_row(path, row)
+            self._file.write(lambda path: append_row(path, row))
 
 
 def _count_batch(batch: Any) -> tuple[int, int]:

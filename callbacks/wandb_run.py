@@ -1,16 +1,20 @@
 """One Weights & Biases run across restarts."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import WandbLogger
 
 from ..core.errors import Stopped, UserError, first_line
 from ..core.messages import warn
 from ..core.parallel.ranks import on_rank_zero
 from ..core.run.folder import RunFolder, StrPath
 from ..core.secrets import without_secrets
+from .watch.loggers import RunWandb
+
+#: How long a run that ends early waits for W&B to take its last values.
+_FINISH_SECONDS = 10
 
 
 class WandbRun(Callback):
@@ -34,21 +38,22 @@ class WandbRun(Callback):
         tags: list[str] | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        self.run, self.config = RunFolder(run_dir), config
+        self.run = RunFolder(run_dir)
+        self.config = config
         self._options: dict[str, Any] = {"project": project, "entity": entity, "tags": tags}
         self._options["name"] = name or self.run.root.name
-        self._logger: WandbLogger | None = None
+        self._logger: RunWandb | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run_id = on_rank_zero(trainer, self.run.ensure_run_id)
-        logger = WandbLogger(save_dir=self.run.root, id=run_id, resume="allow", **self._options)
+        logger = RunWandb(save_dir=self.run.root, id=run_id, resume="allow", **self._options)
         config = without_secrets(dict(self.config or pl_module.hparams))
         if on_rank_zero(trainer, lambda: self._start(logger, config)):
             self._logger = logger
             trainer.loggers = [*trainer.loggers, logger]
 
     @staticmethod
-    def _start(logger: WandbLogger, config: dict[str, Any]) -> bool:
+    def _start(logger: RunWandb, config: dict[str, Any]) -> bool:
         import wandb
 
         try:
@@ -58,21 +63,29 @@ class WandbRun(Callback):
                 f"W&B refused to start: {first_line(error)}. Check the --wandb options and WANDB_API_KEY, "
                 "or set WANDB_MODE=offline."
             ) from error
-        except wandb.errors.Error as error:
+        except (wandb.errors.Error, OSError) as error:
             warn(f"W&B cannot be reached ({first_line(error)}). Training goes on without it.")
             return False
         return True
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish(trainer, 0)
+        if logger := self._detach(trainer):
+            logger.attempt(lambda: logger.experiment.finish(0))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._finish(trainer, 0 if isinstance(exception, Stopped) else 1)
+        """Comes after the save and the backup, which matter more while the machine is being taken away."""
+        if not (logger := self._detach(trainer)):
+            return
+        if isinstance(exception, Stopped):
+            # W&B shows a run as preempted if it was marked so and then ends with a status other than 0.
+            logger.attempt(lambda: logger.experiment.mark_preempting())
+        thread = threading.Thread(target=logger.attempt, args=(lambda: logger.experiment.finish(1),), daemon=True)
+        thread.start()
+        thread.join(_FINISH_SECONDS)
 
-    def _finish(self, trainer: Trainer, exit_code: int) -> None:
-        # Or the next fit in this process would log into this run.
-        if self._logger:
-            trainer.loggers = [logger for logger in trainer.loggers if logger is not self._logger]
-            if trainer.is_global_zero:
-                self._logger.experiment.finish(exit_code)
-            self._logger = None
+    def _detach(self, trainer: Trainer) -> RunWandb | None:
+        """Returns the logger on rank 0. Left attached, it would get the next fit's values too."""
+        logger = self._logger
+        self._logger = None
+        trainer.loggers = [one for one in trainer.loggers if one is not logger]
+        return logger if trainer.is_global_zero else None

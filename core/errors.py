@@ -22,6 +22,10 @@ class Stopped(SystemExit):
     """The run was asked to stop, has saved, and can be resumed. ``code`` is 128 + the signal's number."""
 
 
+class Unanswered(Stopped):
+    """The run was asked to stop, and had to be broken into because its loop did not answer."""
+
+
 def require(condition: object, message: str) -> None:
     """Raise :class:`UserError` unless the condition holds."""
     if not condition:
@@ -38,3 +42,12 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of our messages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def set_summary(error: BaseException, text: str) -> None:
+    """Gives an error a better line for ``litrig status`` than its own first."""
+    vars(error)["litrig_summary"] = text
+
+
+def summary(error: BaseException) -> str:
+    return vars(error).get("litrig_summary") or first_line(error)

@@ -7,8 +7,11 @@ Lightning ships twice, as ``lightning.pytorch`` and as ``pytorch_lightning``, wi
 imports either, so all of it serves both.
 """
 
+import atexit
 import contextlib
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -144,6 +147,50 @@ def wait_for_checkpoint_writes(trainer: "Trainer") -> None:
         writer._executor.submit(int).result()
 
 
+def saves_shards(trainer: "Trainer") -> bool:
+    """Returns whether a save needs all ranks, as under FSDP and DeepSpeed, and not rank 0 alone."""
+    return type(trainer.strategy).save_checkpoint.__qualname__ != "Strategy.save_checkpoint"
+
+
+def requeue_signal(trainer: "Trainer") -> int | None:
+    """Returns the signal at which Lightning would have SLURM requeue the job."""
+    environment: Any = trainer._accelerator_connector.cluster_environment
+    return environment.requeue_signal if is_a(environment, "SLURMEnvironment") and environment.auto_requeue else None
+
+
+def launched_statuses(trainer: "Trainer") -> dict[int, int | None]:
+    """Returns the exit status of each rank that this process has launched; None for one that still runs."""
+    launcher: Any = trainer.strategy.launcher
+    processes = launcher.procs if is_a(launcher, "_SubprocessScriptLauncher") else []
+    return {trainer.global_rank + number: process.poll() for number, process in enumerate(processes, 1)}
+
+
+def delay_killing_of_ranks(seconds: float) -> None:
+    """When a rank has failed, a thread of Lightning's kills rank 0 within 5 s, which is too soon to save."""
+
+    def kill_later(observer: Any) -> None:
+        for process in observer._child_processes:
+            atexit.register(process.kill)
+        time.sleep(seconds)
+        type(observer)._terminate_all(observer)
+
+    for thread in threading.enumerate():
+        if is_a(thread, "_ChildProcessObserver"):
+            vars(thread)["_terminate_all"] = partial(kill_later, thread)
+
+
+def wrap_spawning_launcher(trainer: "Trainer", wrapper: Callable[..., Any]) -> None:
+    """Under ddp_spawn and ddp_fork, has ``wrapper(launch, function, *args, trainer=trainer)`` start the ranks."""
+    launcher: Any = trainer.strategy.launcher
+    if is_a(launcher, "_MultiProcessingLauncher"):
+        launcher.launch = partial(wrapper, partial(type(launcher).launch, launcher))
+
+
+def allow_another_fit(trainer: "Trainer") -> None:
+    """Lightning refuses a second spawned fit, since the optimizers stayed in the ranks. A checkpoint has them."""
+    vars(trainer.strategy.launcher)["_already_fit"] = False
+
+
 def move_checkpoints(callback: Any, folder: str) -> None:
     """Makes a ModelCheckpoint save to a local folder, whichever file system it was made for."""
     callback.dirpath = folder
@@ -235,6 +282,9 @@ class LoopHooks:
 
     def before_validation(self, trainer: "Trainer") -> None:
         """Comes before a validation in a fit starts its loaders, and before any of its hooks."""
+
+    def after_validation(self, trainer: "Trainer") -> None:
+        """Comes after the last of its hooks."""
 
     def on_nothing_to_train(self, trainer: "Trainer") -> None:
         """Comes in place of the whole loop, in a resumed run that is finished already."""
@@ -474,7 +524,10 @@ def _run_validation(val_loop: Any) -> Any:
     val_loop.setup_data()
     for hook in _hooks(val_loop.trainer):
         hook.before_validation(val_loop.trainer)
-    return type(val_loop).run(val_loop)
+    results = type(val_loop).run(val_loop)
+    for hook in _hooks(val_loop.trainer):
+        hook.after_validation(val_loop.trainer)
+    return results
 
 
 def _module_of(part: object) -> Any:
@@ -506,6 +559,29 @@ def place_loop(trainer: "Trainer", phase: LoopPhase, epoch: int, window_change: 
     if phase != "epoch" and batches.current.completed:
         # Or Lightning would take the next batch for the epoch's first, and reset the running means.
         trainer._logger_connector._first_loop_iter = False
+
+
+def mark_loop(trainer: "Trainer") -> Callable[[], None]:
+    """Returns a function that puts the loop's counters and the logged values back to what they are now."""
+    loop: Any = trainer.fit_loop.epoch_loop
+    connector = trainer._logger_connector
+    optimizer = loop.automatic_optimization.optim_progress.optimizer
+    progresses = [loop.batch_progress, loop.scheduler_progress, optimizer.step, optimizer.zero_grad]
+    progresses.append(loop.manual_optimization.optim_step_progress)
+    counters = [part for progress in progresses for part in (progress, progress.total, progress.current)]
+    # A running mean's tensors are replaced at each update, and never changed in place.
+    dicts: list[Any] = [loop._results, connector._callback_metrics]
+    dicts += map(vars, [*counters, *loop._results.values()])
+    copies = [dict(one) for one in dicts]
+    others = loop._batches_that_stepped, connector._first_loop_iter, trainer.should_stop
+
+    def put_back() -> None:
+        for live, copy in zip(dicts, copies, strict=True):
+            live.clear()
+            live.update(copy)
+        loop._batches_that_stepped, connector._first_loop_iter, trainer.should_stop = others
+
+    return put_back
 
 
 def hide_later_epochs(checkpoint: Checkpoint, max_epochs: int | None) -> None:

@@ -14,6 +14,7 @@ from torch import nn
 from litrig import workflows
 from litrig.core import Stopped
 from litrig.datamodules import EvalLoader, TrainLoader
+from tests.stock import Crash
 
 _TRAINED_HERE = {}
 
@@ -92,7 +93,7 @@ class At(lightning.Callback):
 
 
 def crash(_trainer):
-    raise MemoryError("a stand-in for SIGKILL: nothing is saved")
+    raise Crash
 
 
 def fit_theirs(run_dir, *callbacks, model=None, data=None, **options):

@@ -102,7 +102,7 @@ def with_loader(make_loader):
     return type("Net", (Net,), {"train_dataloader": lambda self: make_loader()})
 
 
-class Crash(Exception):
+class Crash(BaseException):
     """Stands in for SIGKILL: nothing is saved."""
 
 

@@ -28,11 +28,11 @@ INTERNALS = "core/lightning_internals.py"
 LOOPS = {"fit_loop", "epoch_loop", "val_loop", "validate_loop", "test_loop", "predict_loop"}
 #: Private names that are not Lightning's. Listing these, rather than Lightning's, also catches an alias of a Trainer.
 OTHER_PRIVATE_NAMES = {
-    *("_exit", "_fields", "_content"),  # of os, named tuples and OmegaConf
     *("_clear", "_run_exitfuncs", "_dynamo"),  # of atexit and torch
+    *("_exit", "_current_frames", "_fields", "_content"),  # of os, sys, named tuples and OmegaConf
     *("_iterator", "_get_iterator", "_version"),  # of torch's loaders and tensors
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),  # of torch's modules
-    "_non_persistent_buffers_set",
+    *("_non_persistent_buffers_set", "_foreach_norm", "_foreach_copy_"),
 }
 #: These import litrig's own modules, Lightning's two packages, and classes that have been checked.
 IMPORT_BY_NAME = ("core/lazy.py", INTERNALS, "core/run/classes.py")

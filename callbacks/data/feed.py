@@ -101,6 +101,18 @@ class Feed:
         sources = self.open() if is_epoch_over else self._follow_epoch()
         return FeedPosition(taken=self._taken, loaders=[source.position(not is_epoch_over) for source in sources])
 
+    def mark(self) -> FeedPosition:
+        """Is :meth:`position` for every step. It reads nothing, and has no stream's own state."""
+        sources = self._follow_epoch()
+        return FeedPosition(taken=self._taken, loaders=[source.mark() for source in sources])
+
+    def completed(self, mark: FeedPosition) -> FeedPosition:
+        loaders = [source.completed(own) for source, own in zip(self._sources, mark["loaders"], strict=True)]
+        return FeedPosition(taken=mark["taken"], loaders=loaders)
+
+    def taken_from_stateful_streams(self) -> int:
+        return sum(source.taken for source in self._sources if isinstance(source, StatefulSource))
+
     def resume(self, saved: FeedPosition | None, is_in_epoch: bool, is_divided_anew: bool) -> None:
         """Puts each loader where it stood.
 

@@ -139,13 +139,16 @@ class Source:
 
     def position(self, may_read: bool) -> Position:
         """``may_read`` lets a stream read its next batch now, which it would read next in any case."""
-        return Position(
-            cycle=self.cycle,
-            taken=self.taken if self.has_begun else None,
-            has_ended=self.has_ended,
-            at_pass_start=self._at_pass_start,
-            now=self._changes(),
-        )
+        return self.completed(self.mark())
+
+    def mark(self) -> Position:
+        """Returns the part of the position that costs nothing to note."""
+        taken = self.taken if self.has_begun else None
+        return Position(cycle=self.cycle, taken=taken, has_ended=self.has_ended, at_pass_start=self._at_pass_start)
+
+    def completed(self, mark: Position) -> Position:
+        """The loader's attributes must be what they were at the mark."""
+        return mark | {"now": self._changes()}
 
     def resume(self, saved: Position, is_in_epoch: bool) -> None:
         """Goes back to the start of the saved pass, enters it, and then makes the changes that hooks made since."""

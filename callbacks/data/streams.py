@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from ...core import stop
 from ...core.errors import Stopped, first_line
 from ...core.messages import say, warn
+from ...core.run.health import note_activity
 from ...core.run.plain import unreadable_in
 from ..state.values import fingerprint
 from .seeds import seed_globals
@@ -76,7 +77,11 @@ class ReplayedSource(Source):
         if self.has_begun and may_read:
             # Workers have read this far in any case, and it covers each of them twice.
             checks["next_batches"] = list(map(_fingerprint, self.look_ahead(max(1, 2 * self._worker_count))))
-        return super().position(may_read) | checks | {"passes": copy.deepcopy(self._passes)}
+        return super().position(may_read) | checks
+
+    def mark(self) -> Position:
+        # Only the last pass still changes.
+        return super().mark() | {"passes": [*self._passes[:-1], *map(list, self._passes[-1:])]}
 
     def catch_up(self, saved: Position, is_in_pass: bool) -> None:
         passes = saved.get("passes", [])
@@ -108,6 +113,7 @@ class ReplayedSource(Source):
             if self.seeds.rank == 0 and time.monotonic() - shown_at >= _PROGRESS_SECONDS:
                 say(f"Replaying the {self._name()} {how_far}: batch {done:,} of {wanted:,}.")
                 shown_at = time.monotonic()
+            note_activity()
             if stop.received and self.seeds.is_only_rank:
                 raise Stopped(128 + stop.received)  # nothing has happened since the checkpoint
             if next(batches, END) is END:

@@ -22,7 +22,16 @@ from ..data.source import Seeds
 from ..data.twins import adopt_val_loader
 from ..reseed import Reseed
 from ..state import weights
-from ..state.project import ProjectState, SavedProject, callback_counters, foreign_parts, is_foreign, with_own_hook
+from ..state.project import (
+    ProjectState,
+    SavedProject,
+    callback_counters,
+    carries_gradients,
+    foreign_parts,
+    is_foreign,
+    with_own_hook,
+)
+from ..state.snapshot import Layout
 from ..state.tracker import Changes
 from .rank_states import own_rank_state
 
@@ -254,7 +263,18 @@ class FitState(LoopHooks):
         if self.project and not trainer.sanity_checking:
             self.project.validation_begins()
 
-    def save(self, trainer: Trainer, is_epoch_over: bool, is_in_step: bool) -> RankState:
+    def layout(self, trainer: Trainer) -> Layout | None:
+        """Returns where the attributes of the user's objects are; None in a fit that has only litrig's own."""
+        project = self.project
+        numbered = enumerate(self.feed.loaders.flattened if self.feed else [])
+        loaders = {f"loader{number}": one for number, one in numbered if not isinstance(one, ResumesItself)}
+        if project is None and not loaders:
+            return None
+        parameters = list(trainer.lightning_module.parameters())
+        return Layout(lambda: (project.roots() if project else {}) | loaders, parameters)
+
+    def save(self, trainer: Trainer, is_epoch_over: bool, is_in_step: bool, mark: FeedPosition | None) -> RankState:
+        """``mark`` is where the loaders stood before a step that has failed since."""
         module = trainer.lightning_module
         state = RankState(
             loaders_made_in=self._made_in,
@@ -264,8 +284,8 @@ class FitState(LoopHooks):
             metrics=dict(internals.latest_metrics(trainer)),
         )
         if self.feed:
-            state["feed"] = self.feed.position(is_epoch_over)
-        if is_in_step or not module.automatic_optimization or with_own_hook(trainer, "optimizer_zero_grad"):
+            state["feed"] = self.feed.completed(mark) if mark else self.feed.position(is_epoch_over)
+        if is_in_step or carries_gradients(trainer):
             state["gradients"] = weights.gradients(trainer)
         if self.project:
             state["project"] = self.project.save()

@@ -16,10 +16,15 @@ from ..state.values import SMALL, is_ordinary_tensor, map_tensors
 _SAME_AS_RANK_ZERO = "litrig: the tensor of rank 0 with the hash "
 
 
+def plain_rank_state(state: Any) -> dict[str, Any]:
+    plain, conversions = to_plain(state)
+    return {"state": plain, "conversions": conversions}
+
+
 def add_rank_states(trainer: Trainer, checkpoint: Checkpoint, state: Any) -> None:
     """A large tensor that equals one of rank 0's, as an averaged network's do, is stored once."""
-    plain, conversions = to_plain(state)
-    own = {"state": plain, "conversions": conversions}
+    own = plain_rank_state(state)
+    plain = own["state"]
     if trainer.world_size == 1:
         checkpoint[RANK_STATES] = [own]
         return

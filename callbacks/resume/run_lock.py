@@ -1,13 +1,22 @@
-"""One fit at a time in a run folder."""
+"""Keeps to one fit at a time in a run folder."""
 
-from filelock import BaseFileLock, FileLock, Timeout
+import contextlib
+import errno
+import time
+
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 from lightning import Callback, LightningModule, Trainer
 
-from ...core.errors import UserError, first_line
-from ...core.files import remove_partials
-from ...core.messages import end_log, start_log
+from ...core.errors import UserError, first_line, require
+from ...core.files import read_json, remove_partials
+from ...core.messages import end_log, say, start_log
 from ...core.parallel.ranks import on_rank_zero
+from ...core.run import owner
 from ...core.run.folder import RunFolder
+from ...core.run.health import ENDED, is_alive, verdict
+
+#: What a file system without flock answers. Lustre and some NFS and FUSE mounts are such.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class RunLock(Callback):
@@ -16,6 +25,7 @@ class RunLock(Callback):
     def __init__(self, run: RunFolder) -> None:
         self.run = run
         self._lock: BaseFileLock | None = None
+        self._is_held = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -24,25 +34,60 @@ class RunLock(Callback):
     def _acquire(self) -> None:
         try:
             self.run.root.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.run.lock, thread_local=False)
-            # A moment's patience, for a process that was killed just now and is still being taken down.
-            lock.acquire(timeout=1)
-        except Timeout as error:
-            raise UserError(
+            require(
+                self._is_free(),
                 f"Another fit is running in {self.run}. Stop it first (a file named STOP in that folder does), "
-                "or give another --run_dir."
-            ) from error
+                "or give another --run_dir.",
+            )
+            owner.claim(self.run)
         except OSError as error:
             raise UserError(f"Cannot write in {self.run}: {first_line(error)}. Give another --run_dir.") from error
-        self._lock = lock
+        self._is_held = True
         remove_partials(self.run.root)
         start_log(self.run.log)
 
+    def _is_free(self) -> bool:
+        """Takes the lock if the file system has locks. If it has none, asks whether the last owner is alive."""
+        lock = FileLock(self.run.lock, thread_local=False)
+        try:
+            # A moment's patience, for a process that was killed just now and is still being taken down.
+            lock.acquire(timeout=1)
+        except Timeout:
+            if not isinstance(lock, SoftFileLock):
+                # A killed fit's loader workers may still hold the lock that they inherited.
+                return {is_alive(process) for process in owner.owners(self.run)} == {False}
+        except NotImplementedError:
+            pass  # how older versions of filelock say that there is no flock
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+        else:
+            if not isinstance(lock, SoftFileLock):
+                self._lock = lock
+                return True
+            lock.release()  # filelock's stand-in for flock is a file, which a kill would leave behind
+        alive = {is_alive(process) for process in owner.owners(self.run)}
+        return True not in alive and not (None in alive and self._heart_beats())
+
+    def _heart_beats(self) -> bool:
+        """Watches the heartbeat of a fit on another machine, until it beats again or has missed too many."""
+        first = read_json(self.run.heartbeat)
+        if "stuck_after" not in first or verdict(first) in (*ENDED, "dead"):
+            return False
+        say(f"A fit on another machine wrote to {self.run} a moment ago. Waiting to see whether it is alive.")
+        while (beat := read_json(self.run.heartbeat)).get("time") == first["time"] and verdict(beat) != "dead":
+            time.sleep(0.2)
+        return beat.get("time", first["time"]) != first["time"] and beat["state"] not in ENDED
+
     def release(self) -> None:
-        if self._lock:
+        if self._is_held:
             end_log(self.run.log)
+            with contextlib.suppress(OSError):
+                owner.give_up(self.run)
+        if self._lock:
             self._lock.release()
-            self._lock = None
+        self._lock = None
+        self._is_held = False
 
 
 class RunUnlock(Callback):

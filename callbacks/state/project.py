@@ -69,6 +69,11 @@ def with_own_hook(trainer: Trainer, *names: str) -> list[Any]:
     return [part for part in parts if any(defines(part, name) for name in names)]
 
 
+def carries_gradients(trainer: Trainer) -> bool:
+    """Returns whether the module may keep gradients from one step to the next."""
+    return not trainer.lightning_module.automatic_optimization or bool(with_own_hook(trainer, "optimizer_zero_grad"))
+
+
 def _tracked_callbacks(trainer: Trainer) -> dict[str, object]:
     tracked: dict[str, object] = {}
     for callback in foreign_callbacks(trainer):
@@ -112,9 +117,9 @@ class ProjectState:
         self._restored: set[str] = set()
 
     def _tracker(self) -> Tracker:
-        return Tracker(self._roots, self._weights)
+        return Tracker(self.roots, self._weights)
 
-    def _roots(self) -> dict[str, object]:
+    def roots(self) -> dict[str, object]:
         trainer = self._trainer
         roots: dict[str, object] = {"module": trainer.lightning_module, "trainer": trainer}
         if is_foreign(datamodule := internals.datamodule_of(trainer)):

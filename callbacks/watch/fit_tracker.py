@@ -9,10 +9,10 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ...core.errors import Stopped, first_line
+from ...core.errors import Stopped, summary
 from ...core.lightning_internals import datamodule_of
 from ...core.protocols import StreamsShards
-from ...core.run.health import this_process
+from ...core.run import health
 from ...core.secrets import redact
 from ...core.steps import closes_step, is_logged, is_out_of_time, steps_done, total_steps
 
@@ -81,6 +81,18 @@ class FitTracker(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.step = checkpoint["global_step"]
 
+    @property
+    def last_progress(self) -> float:
+        return max(self._last_progress, health.last_activity)
+
+    @property
+    def unusual_wait(self) -> float:
+        return _STUCK_FACTOR * self._longest_wait
+
+    @property
+    def stuck_after(self) -> float:
+        return max(60 * self.stuck_minutes, self.unusual_wait)
+
     def snapshot(self) -> dict[str, Any]:
         steps_left = self.total_steps - self.step if self.total_steps and self.state == "running" else 0
         return {
@@ -93,11 +105,11 @@ class FitTracker(Callback):
             "loss": self.loss,
             "steps_per_second": self._rate,
             "seconds_left": steps_left / self._rate if steps_left and self._rate else None,
-            "last_progress": self._last_progress,
-            "stuck_after": max(60 * self.stuck_minutes, _STUCK_FACTOR * self._longest_wait),
+            "last_progress": self.last_progress,
+            "stuck_after": self.stuck_after,
             "error": self._error,
             "reason": self._reason,
-            "process": this_process(),
+            "process": health.this_process(),
         }
 
     def _note_position(self, trainer: Trainer) -> None:
@@ -152,8 +164,7 @@ class FitTracker(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if not trainer.sanity_checking:
-            self._progressed("validating")
+        self._progressed("starting" if trainer.sanity_checking else "validating")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._progressed("saving")
@@ -170,8 +181,11 @@ class FitTracker(Callback):
         self._reason = "out of time: max_time is used up" if is_cut_short else None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.record_end(exception)
+
+    def record_end(self, exception: BaseException) -> None:
         if isinstance(exception, Stopped | KeyboardInterrupt):
             self.state = "stopped"
         else:
             self.state = "failed"
-            self._error = redact(first_line(exception))
+            self._error = redact(summary(exception))

@@ -1,24 +1,31 @@
 """A file that only shows the run, and so is not worth ending it for."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from ...core.errors import first_line
 from ...core.messages import warn
-from ...core.run.folder import shown
+from ...core.run.folder import RunFolder, shown
+from ...core.run.owner import is_lost
 
 
 class OptionalFile:
-    def __init__(self, path: Path) -> None:
-        self.path, self._has_warned = path, False
+    """Gives one warning when writing fails, however often it does."""
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[Path]:
-        """A failure inside gives one warning, however often it comes."""
+    def __init__(self, run: RunFolder, path: Path) -> None:
+        self.run = run
+        self.path = path
+        self._has_warned = False
+
+    def write(self, write_to: Callable[[Path], object]) -> bool:
+        """Returns whether ``write_to`` succeeded. It is not called in a folder that is no longer this fit's."""
+        if is_lost(self.run):
+            return False
         try:
-            yield self.path
+            write_to(self.path)
         except OSError as error:
             if not self._has_warned:
                 warn(f"Cannot write {shown(self.path)}: {first_line(error)}. Training goes on.")
             self._has_warned = True
+            return False
+        return True

@@ -1,6 +1,7 @@
 """Keeps the ranks in step: they must all save, stop or fail at the same place, or the rest wait forever."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,6 +12,18 @@ if TYPE_CHECKING:
     from lightning import Trainer
 
 T = TypeVar("T")
+_is_alone = False
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Makes this file's functions ask no other rank. It is for after a failure, when the others may be gone."""
+    global _is_alone
+    _is_alone = True
+    try:
+        yield
+    finally:
+        _is_alone = False
 
 
 def _cpu_group() -> Any:
@@ -29,7 +42,7 @@ def _new_gloo_group(_world: object) -> Any:
 
 def largest_over_ranks(trainer: "Trainer", *values: int) -> list[int]:
     """Returns, for each of the values, the largest that any rank gave."""
-    if trainer.world_size == 1:
+    if _is_alone or trainer.world_size == 1:
         return list(values)
     import torch
 
@@ -44,7 +57,7 @@ def on_any_rank(trainer: "Trainer", condition: bool) -> bool:
 
 def from_every_rank(trainer: "Trainer", value: T) -> list[T]:
     """Returns the value of each rank, in their order. Tensors in it must be on the CPU."""
-    if trainer.world_size == 1:
+    if _is_alone or trainer.world_size == 1:
         return [value]
     import torch.distributed as dist
 
@@ -64,7 +77,7 @@ def gather_on_rank_zero(trainer: "Trainer", value: Any) -> list[Any]:
 
 def on_rank_zero(trainer: "Trainer", work: Callable[[], T]) -> T:
     """Runs ``work`` on rank 0. Every rank gets its result, or its error."""
-    if trainer.world_size == 1:
+    if _is_alone or trainer.world_size == 1:
         return work()
     outcome: Any = None
     if trainer.is_global_zero:

@@ -24,7 +24,7 @@ def signals_blocked(start_method: str | None) -> Iterator[None]:
         yield
         return
     if multiprocessing.get_context(start_method).get_start_method() != "fork":
-        # Its first start unblocks both signals in the calling thread.
+        # Its first start unblocks SIGINT and SIGTERM in the calling thread.
         resource_tracker.ensure_running()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -35,7 +35,8 @@ def signals_blocked(start_method: str | None) -> Iterator[None]:
 
 def obey_only(parent: int, _worker_id: int) -> None:
     """In a worker: end with the parent or on its SIGTERM, which is how a DataLoader shuts down, and no other way."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for signum in set(STOP_SIGNALS) - {signal.SIGTERM}:
+        signal.signal(signum, signal.SIG_IGN)
     if sys.platform not in ("linux", "win32"):
         # Without sigtimedwait the sender is unknown, and a worker that nothing can end would hang the exit.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -75,6 +75,16 @@ class BestScore(TypedDict):
 Change = TypedDict("Change", {"step": int, "time": float, "from": str | None, "settings": dict[str, list[Any]]})
 
 
+class LossHistory(TypedDict):
+    """What a jump in the training loss is judged against."""
+
+    recent: list[float]
+    #: The loss with which the run began.
+    first: float | None
+    #: The step before which no further jump is reported.
+    quiet_until: int
+
+
 class RunState(TypedDict, total=False):
     """``checkpoint["callbacks"][RUN_STATE]``: what is needed to resume the run."""
 
@@ -94,6 +104,9 @@ class RunState(TypedDict, total=False):
     environment: dict[str, Any]
     changes: list[Change]
     are_ranks_alike: bool
+    losses: LossHistory
+    #: The steps whose gradient was not finite, and whose update was skipped.
+    skipped_updates: list[int]
 
 
 def model_info(checkpoint: Mapping[str, Any]) -> ModelInfo:

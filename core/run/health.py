@@ -15,6 +15,13 @@ UNHEALTHY = ("dead", "stuck", "failed")
 _MISSED_BEATS = 3
 _SLOW_FACTOR = 3
 _SLOW_AFTER_SECONDS = 5
+#: When this process last did work that is no training batch and still shows that it is not hung.
+last_activity = 0.0
+
+
+def note_activity() -> None:
+    global last_activity
+    last_activity = time.time()
 
 
 def _machine() -> str:

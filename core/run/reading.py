@@ -2,7 +2,9 @@
 
 import pickle
 import sys
+import time
 import zipfile
+from collections import deque
 from pathlib import Path, PosixPath, WindowsPath
 from typing import IO, Any
 
@@ -16,6 +18,9 @@ from .plain import from_plain, to_plain
 
 #: What ``torch.load`` raises for a file that is damaged, or that torch did not write.
 UNREADABLE = (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError)
+_COARSEST_TIME_STAMP_SECONDS = 2
+#: The files that this process has found whole. A start asks several times, and each check reads the whole file.
+_verified: deque[tuple[int, ...]] = deque(maxlen=8)
 
 
 def load_safely(source: Path | IO[bytes], mmap: bool = False) -> Any:
@@ -70,6 +75,22 @@ def step_of(path: Path) -> int:
 
 def is_intact(path: Path) -> bool:
     """Verifies every record's checksum. torch.load verifies none, and would load a flipped bit as a weight."""
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return False
+    identity = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    if identity in _verified:
+        return True
+    # A file that has only just been written could be changed again under the same time stamps.
+    is_settled = time.time() - max(stat.st_mtime, stat.st_ctime) > _COARSEST_TIME_STAMP_SECONDS
+    is_whole = _has_right_checksums(path)
+    if is_whole and is_settled:
+        _verified.append(identity)
+    return is_whole
+
+
+def _has_right_checksums(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None

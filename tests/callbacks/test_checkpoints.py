@@ -20,6 +20,7 @@ from tests.projects import (
     history,
     last_checkpoint,
 )
+from tests.stock import Crash
 
 EVERY_2 = {"checkpoint": {"every_n_steps": 2}, "limit_val_batches": 0}
 
@@ -158,7 +159,7 @@ def test_the_callbacks_serve_under_a_stock_trainer():
     with pytest.raises(Stopped) as stopped:
         fit("run", At("on_train_batch_end", 4))
     assert stopped.value.code == 128 + signal.SIGTERM
-    with pytest.raises(MemoryError):
+    with pytest.raises(Crash):
         fit("run", At("on_train_batch_end", 14, action=crash))
     fit("run")
     assert_same_weights("whole", "run")

@@ -6,6 +6,7 @@ from lightning import Callback
 
 from litrig import workflows
 from tests.projects import At, TheirModule, assert_same_weights, crash, fit_theirs, gpt_args, history, last_checkpoint
+from tests.stock import Crash
 
 EMA = {"ema": {"decay": 0.6}, "val_check_interval": 4}
 
@@ -44,7 +45,7 @@ def test_it_is_exact_across_a_stop_a_kill_and_an_extension(hook):
     options = {**EMA, "checkpoint": {"every_n_steps": 3}}
     fit_theirs("whole", max_steps=14, **options)
     assert fit_theirs("run", At(hook, 4), max_steps=9, **options)[1] == 143
-    with pytest.raises(MemoryError):
+    with pytest.raises(Crash):
         fit_theirs("run", At(hook, 8, action=crash), max_steps=9, **options)
     fit_theirs("run", max_steps=9, **options)
     fit_theirs("run", max_steps=14, **options)

@@ -23,6 +23,7 @@ from tests.projects import (
     last_checkpoint,
     signal_at,
 )
+from tests.stock import Crash
 
 # The stranger's epoch is 5 steps of 2 micro-batches.
 SETUPS = {
@@ -63,7 +64,7 @@ def test_a_crash_goes_back_to_the_last_checkpoint_and_changes_nothing(setup):
     options = {"checkpoint": {"every_n_steps": 3}, **SETUPS[setup]}
     fit_theirs("whole", **options)
     for step in (1, 4, 5, 8):
-        with pytest.raises(MemoryError):
+        with pytest.raises(Crash):
             fit_theirs("broken", At("on_after_backward", step, action=crash), **options)
     fit_theirs("broken", **options)
     assert_same_run("whole", "broken")

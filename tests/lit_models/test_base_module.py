@@ -12,7 +12,7 @@ from litrig.datamodules import TokenFiles
 from litrig.lit_models import GPT
 from litrig.lit_models.language.metrics import TokenMetrics
 from litrig.lit_models.optim.muon import MuonWithAdamW
-from litrig.workflows.training.rig import best_precision
+from litrig.workflows.training.precision import best_precision
 from tests.projects import At, history
 
 
@@ -152,6 +152,7 @@ def test_clipping_under_every_precision(tokens, precision, fused):
 def test_precision_follows_the_hardware(monkeypatch, accelerator, cuda, bf16, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: bf16 or including_emulation)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: cuda)
     assert best_precision(accelerator) == expected
 
 

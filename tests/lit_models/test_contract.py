@@ -22,7 +22,20 @@ EXTRA = {
     "music-demo": ["--data.val_fraction=0.02", "--data.test_fraction=0.02", "--data.time_stretch=0.05"],
     "trntr-demo": ["--data.val_fraction=0.01", "--data.test_fraction=0.01", "--data.batch_size=4"],
 }
+FAIL = f"--trainer.callbacks+={__name__}.OutOfMemory"
 pytestmark = pytest.mark.parametrize("preset", [name for name in preset_names() if name.endswith("-demo")])
+
+
+class BadGradient(lightning.Callback):
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == 1:
+            next(weight.grad for weight in module.parameters() if weight.grad is not None).fill_(math.nan)
+
+
+class OutOfMemory(lightning.Callback):
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
 
 
 def fit_args(preset, run_dir, *extra):
@@ -67,6 +80,18 @@ def test_stop_and_resume(litrig, preset):
     litrig(*fit_args(preset, "run"))
     assert_same_weights("whole", "run")
     assert history("whole", "train/loss", "val/loss") == history("run", "train/loss", "val/loss")
+
+
+def test_an_exception_and_a_bad_gradient_lose_nothing(litrig, preset):
+    def args(run_dir, *extra):
+        spoil = f"--trainer.callbacks+={__name__}.BadGradient"
+        return fit_args(preset, run_dir, "--trainer.max_steps=3", "--trainer.limit_val_batches=0", spoil, *extra)
+
+    assert "step 2 is not finite" in litrig(*args("run", "--checkpoint.skip_nan_updates=1", FAIL), status=1)
+    assert last_checkpoint("run")["global_step"] == 2
+    litrig(*args("run", "--checkpoint.skip_nan_updates=1"))
+    litrig(*args("whole", "--checkpoint.skip_nan_updates=1"))
+    assert_same_weights("whole", "run")
 
 
 def test_bf16_with_clipping(litrig, preset):

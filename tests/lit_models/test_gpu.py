@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import lightning
 import pytest
@@ -114,6 +115,35 @@ def test_someone_elses_project_keeps_its_full_precision(device, fit):
     project = Project(lambda: Net(0.0, shuffle=False), lambda: {"accelerator": device, "devices": 1})
     project.assert_trains_as_stock()
     assert project.fit("run").precision == "32-true"
+
+
+def test_running_out_of_memory_loses_no_step(fit, device):
+    exhaust = At("on_before_backward", 3, action=lambda _: torch.empty(1 << 48, device=device))
+    fit("gpt2-124m", "whole", deterministic=True)
+    with pytest.raises(RuntimeError) as raised:
+        fit("gpt2-124m", "run", exhaust, deterministic=True)
+    assert "activation_checkpointing" in raised.value.__notes__[0]
+    assert last_checkpoint("run")["global_step"] == 3
+    fit("gpt2-124m", "run", deterministic=True)
+    assert_same_weights("whole", "run")
+
+
+def test_a_save_in_the_background_has_the_weights_of_its_step(fit, monkeypatch):
+    monkeypatch.setattr("litrig.callbacks.resume.writer.SMALLEST_IN_BACKGROUND", 0)
+    for run_dir, in_background in (("behind", True), ("front", False)):
+        fit("gpt2-124m", run_dir, deterministic=True, checkpoint={"every_n_steps": 2, "in_background": in_background})
+    behind, front = (last_checkpoint(run_dir, "step-00000004.ckpt") for run_dir in ("behind", "front"))
+    torch.testing.assert_close(behind["state_dict"], front["state_dict"], rtol=0, atol=0, check_device=False)
+
+
+def test_a_forked_rank_can_use_the_device_after_litrig_has_chosen_the_precision(device):
+    script = "from litrig import workflows; from tests.stock import Net; import sys\n"
+    script += f"options = dict(accelerator='{device}', devices=1, strategy='ddp_fork', litrig_defaults=True)\n"
+    script += "trainer = workflows.trainer(sys.argv[1], max_epochs=1, **options)\n"
+    script += "trainer.fit(Net()); print(trainer.precision)"
+    printed = subprocess.check_output([sys.executable, "-c", script, Path("run").absolute()], cwd=ROOT, text=True)
+    assert printed.split()[-1].endswith("mixed") == (device == "cuda")
+    assert last_checkpoint("run")["global_step"] == 5
 
 
 def test_the_benchmark_runs_without_jsonargparse_and_bitsandbytes(device):

@@ -56,6 +56,8 @@ class Curve:
     restarts: Sequence[int] = ()
     #: The baseline's name, for a curve that is not the model's.
     baseline: str | None = None
+    #: The steps at which the loss jumped.
+    spikes: Sequence[int] = ()
 
 
 def color_of(run_index: int) -> str:
@@ -120,6 +122,8 @@ def _draw(axes: "Axes", curve: Curve) -> None:
     axes.plot(steps, values, color=color, marker=marker, markersize=3.5, clip_on=False)
     for step in curve.restarts:
         axes.axvline(step, color=color, linestyle="dashed", linewidth=1, alpha=0.7)
+    for step in curve.spikes:
+        axes.plot(step, 1, "v", color=color, transform=axes.get_xaxis_transform(), clip_on=False, gid="spike")
 
 
 def _thinned(points: list[Point]) -> list[Point]:

@@ -63,10 +63,14 @@ class _Run:
         require(self.folder.telemetry.is_file(), f"{path} has no telemetry.jsonl. Give the folder of a run.")
         self.metrics: dict[str, list[Point]] = defaultdict(list)
         self.restarts: list[int] = []
+        self.spikes: list[int] = []
+        self.skipped: list[int] = []
         self.last_step = 0
         for row, _ in read_rows(self.folder.telemetry):
             self.last_step = row["step"]
             self.restarts += row.get("resumed_at", [])
+            self.spikes += row.get("spike_at", [])
+            self.skipped += row.get("skipped_at", [])
             for name, value in row.items():
                 if name not in _NOT_METRICS and not _NOT_DRAWN.search(name) and isinstance(value, int | float):
                     self.metrics[name].append(Point(row["step"], value))
@@ -82,6 +86,10 @@ class _Run:
         restarts = counted(max(len(self.restarts), len(automatic)), "restart")
         lines = [f"{state}step {heartbeat.get('step', self.last_step):,}, {restarts}"]
         lines += [f"Restarted {restart_text(restart)}" for restart in automatic]
+        for event, steps in (("▼ The loss jumped", self.spikes), ("An update was skipped", self.skipped)):
+            if steps:
+                more = " and later" if len(steps) > _RESULTS_SHOWN else ""
+                lines.append(f"{event} at step {', '.join(map(str, steps[:_RESULTS_SHOWN]))}{more}")
         for verb in ("validate", "test"):
             results = read_json(self.folder.metrics / f"{verb}.json")
             if texts := [f"{name} {value:.4g}" for name, value in results.items() if value is not None]:
@@ -134,7 +142,9 @@ def _curves_by_metric(runs: list[_Run]) -> dict[str, list[Curve]]:
             if baseline and metric in run.metrics:
                 curves[metric].append(Curve(index, points, baseline=baseline[1] or baseline[2]))
             else:
-                curves[name].append(Curve(index, points, restarts=run.restarts))
+                curves[name].append(
+                    Curve(index, points, restarts=run.restarts, spikes=run.spikes if "loss" in name else ())
+                )
     return curves
 
 

@@ -16,10 +16,14 @@ def tie_ranks_together(trainer: Trainer) -> None:
     if trainer.local_rank == 0:
         os.environ[stop.LAUNCHER_VARIABLE] = str(os.getpid())
     elif is_launched_child(trainer) and stop.LAUNCHER_VARIABLE in os.environ:
-        threading.Thread(target=_exit_with, args=(int(os.environ[stop.LAUNCHER_VARIABLE]),), daemon=True).start()
+        exit_with(int(os.environ[stop.LAUNCHER_VARIABLE]))
 
 
-def _exit_with(launcher: int) -> None:
+def exit_with(launcher: int) -> None:
+    threading.Thread(target=_follow, args=(launcher,), daemon=True).start()
+
+
+def _follow(launcher: int) -> None:
     while any(parent.pid == launcher for parent in psutil.Process().parents()):
         time.sleep(0.2)
     os._exit(1)

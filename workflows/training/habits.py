@@ -40,6 +40,10 @@ class RunCheckpoints(Checkpoint):
         """With no metric to follow it is the last checkpoint, as for Lightning's default ModelCheckpoint."""
         return str(self._saver.run.best) if self._saver.run.best.exists() else self.last_model_path
 
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """After ddp_spawn, Lightning hands back rank 0's path, which the run folder already gives."""
+
     @property
     def best_model_score(self) -> torch.Tensor | None:
         score = self._saver.best.score

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -58,6 +59,19 @@ def _package_behind(value: object) -> ModuleType | None:
 def native(callback: T, base: type) -> T:
     """Makes one of litrig's callbacks an instance of a package's own base class too, by which its Trainer finds it."""
     if not isinstance(callback, base):
-        kind = type(callback)
-        callback.__class__ = type(kind.__name__, (kind, base), {"__module__": kind.__module__})
+        kind: type = type(callback)
+        callback.__class__ = _with_base(kind, base)
     return callback
+
+
+@cache
+def _with_base(kind: type, base: type) -> Any:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        """ddp_spawn pickles the Trainer, and pickle would look for this class by its name."""
+        return _new_with_base, (kind, base), *object.__reduce_ex__(self, 2)[2:]
+
+    return type(kind.__name__, (kind, base), {"__module__": kind.__module__, "__reduce_ex__": reduce})
+
+
+def _new_with_base(kind: type, base: type) -> object:
+    return object.__new__(_with_base(kind, base))

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
@@ -24,8 +23,11 @@ from ...callbacks import (
     Telemetry,
     WandbRun,
 )
+from ...callbacks.faults.rescue import Rescue
+from ...callbacks.faults.watchdog import Watchdog
 from ...callbacks.hub_sync import REPO_VARIABLE
 from ...callbacks.resume.run_lock import RunLock, RunUnlock
+from ...callbacks.watch.loggers import RunTensorBoard
 from ...callbacks.watch.restart_log import RestartLog
 from ...callbacks.watch.run_log import RunLog
 from ...core import lightning_internals as internals
@@ -38,7 +40,9 @@ from .ddp import tie_ranks_together
 from .habits import RunCheckpoints, StockHabits
 from .init_from import InitFrom
 from .package import native, package_in_use
+from .precision import best_precision
 from .run_config import RunConfig
+from .spawned import relay_stops
 
 Options = Mapping[str, Any] | None
 
@@ -103,29 +107,32 @@ def trainer(
     has_length = kwargs.get("max_epochs") is not None
     is_mixed = is_default_precision and best_precision(kwargs.get("accelerator", "auto")) != "32-true"
     habits = StockHabits(run, is_mixed and not litrig_defaults, has_length)
+    pulse = Heartbeat(run_dir, **(heartbeat or {}))
+    watchdog = Watchdog(pulse)
     # The order matters. The folder is locked, then pulled, then checked, and only then written to.
     rig: list[Callback | None] = [
-        *(lock, Signals(), RunLog(run), StepValidation(always=litrig_defaults), sync, habits, saver, Reseed()),
+        *(lock, watchdog, Rescue(saver), Signals(), RunLog(run), StepValidation(always=litrig_defaults)),
+        *(sync, habits, saver, Reseed()),
         InitFrom(init_from) if init_from else None,
         EMA(**ema) if ema and ema.get("decay") is not None else None,
         EarlyStop(**early_stopping) if early_stopping and early_stopping.get("patience") is not None else None,
         RestartLog(run),
-        *(RunConfig(run, dict(config or {})), Telemetry(run_dir), Heartbeat(run_dir, **(heartbeat or {}))),
+        *(RunConfig(run, dict(config or {})), Telemetry(run_dir), pulse),
         WandbRun(run_dir, config=config, **wandb) if wandb and wandb.get("project") else None,
     ]
     theirs = _as_list(kwargs.get("callbacks"))
     is_barebones = kwargs.get("barebones")
     if kwargs.get("enable_checkpointing") is None and not _has(theirs, "Checkpoint") and not is_barebones:
         theirs.append(native(RunCheckpoints(saver), package.callbacks.Checkpoint))
-    kwargs["callbacks"] = [*filter(None, rig), *theirs, RunUnlock(lock)]
+    kwargs["callbacks"] = [*filter(None, rig), *theirs, watchdog.off, RunUnlock(lock)]
     if not is_barebones:
         if kwargs.get("logger") in (None, True):
-            logger = package.loggers.TensorBoardLogger
-            kwargs["logger"] = logger(run.root, name="tensorboard", version="", default_hp_metric=False)
+            kwargs["logger"] = native(RunTensorBoard(run), package.loggers.TensorBoardLogger)
         _fill(kwargs, log_every_n_steps=10)
     _fill(kwargs, default_root_dir=run.root)
     made = plain_trainer(package, trainer_class, **kwargs)
     internals.add_loop_hooks(made)
+    relay_stops(made, saver)
 
     if made.world_size > 1:
         tie_ranks_together(made)
@@ -170,13 +177,6 @@ def _from_torchrun(kwargs: Mapping[str, Any]) -> dict[str, int]:
     if not (here and TorchElasticEnvironment.detect()) or kwargs.get("devices", "auto") != "auto":
         return {}
     return {"devices": here, "num_nodes": int(os.environ["WORLD_SIZE"]) // here}
-
-
-def best_precision(accelerator: object) -> str:
-    """Returns bf16 where the GPU has it, fp16 with a scaler on older GPUs, and fp32 on a CPU or Apple's MPS."""
-    if accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
-        return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
 
 
 def _as_builtin(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""What a fit does about exceptions, hangs and losses that go wrong."""
