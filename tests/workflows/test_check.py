@@ -64,6 +64,12 @@ def test_an_attribute_explains_a_difference_but_is_none():
     ]
 
 
+def test_an_attribute_that_a_resume_adds_is_no_difference():
+    fewer, more = [before(1, attribute={"a": "1"})], [before(1, attribute={"a": "1", "b": "2"})]
+    assert not differences(fewer, more)
+    assert differences(more, fewer)
+
+
 def test_missing_and_extra_steps_are_differences():
     assert "step 1" in explanation(first_missing(batches(3), []), is_resumed=True)[0]
     assert "step 4" in explanation(differences(batches(3), batches(4)), is_resumed=True)[0]
@@ -203,6 +209,14 @@ def test_a_stock_trainer_is_ended_before_it_trains(scratch):
     with pytest.raises(UserError, match="stock Trainer"):
         workflows.check([sys.executable, SCRIPT, "stock"])
     assert not list(Path().glob("their-*"))
+
+
+@pytest.mark.slow
+def test_the_scripts_own_wandb_run_is_disabled(scratch):
+    script = "import wandb; exit('mode: ' + wandb.init(mode='offline').settings.mode)"
+    with pytest.raises(UserError, match="mode: disabled"):
+        workflows.check([sys.executable, "-c", script])
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.slow

@@ -129,7 +129,9 @@ def _between(expected: Record, record: Record, ignored: Collection[tuple[str, st
     for kind in _KINDS:
         ours = expected.seen.get(kind, {})
         theirs = record.seen.get(kind, {})
-        pairs = {name: (ours.get(name, "nothing"), theirs.get(name, "nothing")) for name in ours | theirs}
+        # Loading a checkpoint may add attributes, such as a copy of the hyperparameters, and that is no loss.
+        names = ours if kind == "attribute" else ours | theirs
+        pairs = {name: (ours.get(name, "nothing"), theirs.get(name, "nothing")) for name in names}
         if values := {name: pair for name, pair in pairs.items() if pair[0] != pair[1] and (kind, name) not in ignored}:
             yield Difference(record, kind, values)
 

@@ -1,4 +1,4 @@
-"""Keeps a stock Trainer from training for real in a command that ``litrig check`` has started.
+"""Keeps a stock Trainer from training, and W&B from starting a run, in a command that ``litrig check`` has started.
 
 This file is copied to the front of PYTHONPATH as sitecustomize.py, so it runs in any Python, with or without litrig.
 """
@@ -18,6 +18,7 @@ from typing import Any
 STOCK_FIT = "stock-fit"
 _TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _TUNER_MODULES = ("lightning.pytorch.tuner.tuning", "pytorch_lightning.tuner.tuning")
+_WANDB_MODULE = "wandb.sdk.wandb_init"
 _SECONDS_UNTIL_KILLED = 60
 
 
@@ -36,17 +37,32 @@ def _guarded(fit: Any) -> Any:
     return guarded_fit
 
 
-class _TrainerFinder:
-    """Guards ``Trainer.fit`` when Lightning is imported. Importing it here would cost every process seconds."""
+def _disabled(init: Any) -> Any:
+    """WANDB_MODE is not enough: the script may set that itself, load it from a .env file, or pass a mode."""
+
+    @functools.wraps(init)
+    def disabled_init(*args: Any, **kwargs: Any) -> Any:
+        return init(*args, **kwargs | {"mode": "disabled"})
+
+    return disabled_init
+
+
+class _GuardingFinder:
+    """Guards each library when it is imported. Importing them here would cost every process seconds."""
 
     def find_spec(self, name: str, path: Any, target: object = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _TRAINER_MODULES else None
+        if name not in (*_TRAINER_MODULES, _WANDB_MODULE):
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
         if spec:
             execute = spec.loader.exec_module
 
             def execute_and_guard(module: Any) -> None:
                 execute(module)
-                module.Trainer.fit = _guarded(module.Trainer.fit)
+                if name == _WANDB_MODULE:
+                    module.init = _disabled(module.init)
+                else:
+                    module.Trainer.fit = _guarded(module.Trainer.fit)
 
             spec.loader.exec_module = execute_and_guard
         return spec
@@ -60,5 +76,5 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _TrainerFinder())
+    sys.meta_path.insert(0, _GuardingFinder())
     _run_the_hidden_sitecustomize()
