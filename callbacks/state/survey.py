@@ -150,4 +150,6 @@ def _parts(value: Any, own_packages: Collection[str], is_root: bool) -> Iterable
     # A library's callable object is a transform or a collator.
     is_part = isinstance(value, Dataset | Sampler | LRScheduler) or callable(value) or dataclasses.is_dataclass(value)
     is_settings = type(value).__name__ in ("Namespace", "SimpleNamespace") or hasattr(value, "to_diff_dict")
-    return attributes.items() if is_root or is_users or is_part or is_settings else []
+    # An environment, a wrapper or an action space of Gym or Gymnasium.
+    is_gyms = hasattr(type(value), "np_random")
+    return attributes.items() if is_root or is_users or is_part or is_settings or is_gyms else []

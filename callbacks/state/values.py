@@ -145,6 +145,8 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
         copied = copy.copy(value)
         vars(copied).update(map_tensors(vars(value), change))
         return copied
+    if isinstance(value, np.random.Generator):
+        return np.random.Generator(copy.deepcopy(value.bit_generator))  # Gym's subclass cannot be copied under NumPy 2
     return copy.deepcopy(value) if is_convertible(value) or isinstance(value, set) else value
 
 

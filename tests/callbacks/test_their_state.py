@@ -316,6 +316,33 @@ def test_it_resumes_exactly_and_calls_the_hooks_of_a_stock_trainer(name, capsys)
     project.assert_trains_as_stock(has_draws=True)
 
 
+def test_an_environment_of_a_library():
+    class Draws(np.random.Generator):
+        def __reduce__(self):
+            raise ValueError("as in Gym under NumPy 2")
+
+    class Walk:
+        __module__ = "numpy"  # any installed library
+        np_random = property(lambda self: self._np_random)
+
+        def __init__(self):
+            self._np_random = Draws(np.random.PCG64(0))
+            self.position = 0.0
+
+        def step(self):
+            self.position += self.np_random.random()
+            return self.position
+
+    class Agent(Net):
+        def setup(self, stage):
+            self.env = Walk()
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch * self.env.step(), batch_idx)
+
+    Project(Agent).assert_resumes(every=7, in_validation=False)
+
+
 class Average(lightning.Callback):
     """Keeps a network of its own, in no state_dict, and trains on from it at each epoch's end."""
 
