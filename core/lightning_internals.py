@@ -252,6 +252,9 @@ class LoopHooks:
     def on_checkpoint_read(self, trainer: "Trainer", checkpoint: Checkpoint) -> None:
         """Comes before anything is restored from the checkpoint, which is empty in a new run and may be changed."""
 
+    def on_checkpoint_read_to_evaluate(self, trainer: "Trainer", checkpoint: Checkpoint) -> None:
+        """Is the same for ``validate``, ``test`` and ``predict``, and the only hook that they call."""
+
     def on_signal_handlers_set(self, trainer: "Trainer") -> None:
         """Comes right after Lightning has set its own."""
 
@@ -343,6 +346,10 @@ def _resume_start(connector: Any, path: Any = None, *args: Any, **kwargs: Any) -
     type(connector).resume_start(connector, path, *args, **kwargs)
     for hook in hooks:
         hook.on_checkpoint_read(trainer, connector._loaded_checkpoint)
+    if trainer.state.fn != "fit" and connector._loaded_checkpoint:
+        for callback in callbacks_of(trainer):
+            for hook in callback.loop_hooks() if isinstance(callback, LoopHooks) else ():
+                hook.on_checkpoint_read_to_evaluate(trainer, connector._loaded_checkpoint)
 
 
 def _is_finders_file(path: object) -> bool:

@@ -125,6 +125,9 @@ class Start(LoopHooks):
         self._compare(trainer)
         _revive_states(trainer, checkpoint)
 
+    def on_checkpoint_read_to_evaluate(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        _revive_states(trainer, checkpoint)
+
     def check_shapes(self, trainer: Trainer) -> None:
         module = trainer.lightning_module
         if self.checkpoint and not with_own_hook(trainer, "on_load_checkpoint").count(module):

@@ -125,6 +125,26 @@ def test_a_new_trainer_tests_the_best_checkpoint_with_no_fit():
     assert workflows.trainer("run", **QUIET).test(BestInTheSecondEpoch(), ckpt_path="best", verbose=False) == expected
 
 
+def test_a_module_that_keeps_an_object_in_its_checkpoint(capsys):
+    class KeepsItsLoss(Net):
+        def __init__(self, criterion):
+            super().__init__()
+            self.save_hyperparameters()
+            self.criterion = criterion
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["criterion"] = self.criterion
+
+        def on_load_checkpoint(self, checkpoint):
+            self.criterion = checkpoint["criterion"]
+
+    criterion = torch.nn.MSELoss()
+    trainer = Project(lambda: KeepsItsLoss(criterion)).fit("run")
+    assert "objects among the hyperparameters: criterion." in capsys.readouterr().err
+    assert trainer.test(ckpt_path="best", verbose=False)
+    assert trainer.lightning_module.criterion is criterion
+
+
 def test_their_model_checkpoint_writes_the_files_that_it_would_under_a_stock_trainer():
     def project(folder):
         options = {"monitor": "val_loss", "save_top_k": 2, "save_last": True}

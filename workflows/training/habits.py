@@ -11,9 +11,10 @@ from ...callbacks import Checkpointing
 from ...callbacks.state.project import is_foreign
 from ...core import lightning_internals as internals
 from ...core.errors import require
-from ...core.messages import warn
+from ...core.messages import say, warn
 from ...core.run.checkpoint import run_state
 from ...core.run.folder import RunFolder, shown
+from ...core.run.plain import from_plain, to_plain, unreadable_in
 from ...core.run.reading import newest_intact, read_checkpoint
 from ...lit_models import BaseModule
 
@@ -30,6 +31,13 @@ class RunCheckpoints(Checkpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if len(trainer.checkpoint_callbacks) > 1:  # the module's configure_callbacks has brought its own
             internals.set_callbacks(trainer, [one for one in internals.callbacks_of(trainer) if one is not self])
+        elif stage == "fit" and trainer.is_global_zero and is_foreign(pl_module):
+            stored = from_plain(*to_plain(dict(pl_module.hparams)))
+            if objects := [str(name) for name, value in stored.items() if unreadable_in(value)]:
+                say(
+                    f"The run's checkpoints leave out the objects among the hyperparameters: {', '.join(objects)}. "
+                    "For load_from_checkpoint, pass them to it, or give the Trainer a ModelCheckpoint."
+                )
 
     @property
     def last_model_path(self) -> str:
