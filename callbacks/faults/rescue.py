@@ -178,7 +178,8 @@ class Rescue(Callback, LoopHooks):
         if is_back and not saver.has_unsaved_work(trainer):
             say(f"Step {steps_done(trainer)}, the last that finished, is saved. The same command goes on from it.")
         elif saver.has_unsaved_work(trainer):
-            say("The state is no longer that of a finished step, so the last checkpoint stands.")
+            whose = "Another rank's state" if is_back else "The state"
+            say(f"{whose} cannot be put back to a finished step, so the last checkpoint stands.")
 
     def _put_back(self, trainer: Trainer, mark: Mark) -> bool:
         if internals.saves_shards(trainer):

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from litrig import workflows
 from litrig.callbacks.faults import watchdog
+from litrig.core.errors import Stopped, require
 from tests.processes import Command, wait_for
 from tests.projects import assert_same_weights, gpt_args, last_checkpoint
 from tests.stock import QUIET, Net, Noisy
@@ -62,7 +63,7 @@ FAULTS = {
     "error": raise_an_error,
     "worker": kill_a_worker,
     "terminal": close_the_terminal,
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "mistake": lambda: require(False, "The data has changed."),
     "stop the parent": lambda: (os.kill(os.getppid(), signal.SIGTERM), time.sleep(1)),
 }
 
@@ -93,6 +94,10 @@ def script(args):
     lightning.seed_everything(0)
     module = Augmented(options.pop("workers", 0))
     trainer = workflows.trainer(max_epochs=2, callbacks=[Fault()], **QUIET | options)
+    if "IS_CELL" in os.environ:
+        with pytest.raises(Stopped):
+            trainer.fit(module)
+        del os.environ["FAULT"]
     trainer.fit(module)
     if trainer.is_global_zero:
         torch.testing.assert_close(module.state_dict(), last_checkpoint(options["run_dir"])["state_dict"])
@@ -171,16 +176,24 @@ def test_the_error_of_another_rank_is_the_one_shown_and_no_step_is_lost():
 
 
 def test_a_killed_rank_is_named_and_our_own_models_lose_no_step(tokens):
-    def fit(run_dir, **env):
-        args = gpt_args(tokens, run_dir, "--trainer.devices=2", f"--trainer.callbacks+={__name__}.Fault", steps=6)
-        return Command(args, "output.txt", env)
+    def fit(run_dir, *extra):
+        return Command(gpt_args(tokens, run_dir, "--trainer.limit_val_batches=0", *extra, steps=40), "output.txt")
 
-    finish(fit("run", FAULT="kill:1"), 1)
+    command = fit("run", "--trainer.devices=2")
+    wait_for(Path("run/telemetry.jsonl").exists, 180)
+    (rank_1,) = (process for process in command.group() if process.pid != command.pid)
+    rank_1.kill()
+    finish(command, 1)
     assert "Rank 1 was killed by SIGKILL" in heartbeat()["error"]
-    assert last_checkpoint("run")["global_step"] == 2
-    finish(fit("run"))
-    finish(fit("whole"))
+    assert last_checkpoint("run")["global_step"] == heartbeat()["step"]
+    finish(fit("run", "--trainer.devices=2"))
+    finish(fit("whole", "--trainer.devices=2"))
     assert_same_weights("whole", "run")
+
+
+def test_a_known_error_of_one_forked_rank_is_raised_as_itself():
+    printed = finish(start("run", "mistake:1", devices=2, strategy="ddp_fork"), 1)
+    assert printed.splitlines()[-1] == "litrig.core.errors.UserError: The data has changed."
 
 
 @pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
@@ -190,6 +203,13 @@ def test_spawned_ranks_train_stop_and_resume(strategy):
     assert last_checkpoint("run")["global_step"] == 3
     assert heartbeat()["state"] == "stopped"
     assert_goes_on_exactly(**options)
+
+
+def test_a_notebooks_cell_can_be_run_again_on_the_same_trainer():
+    options = {"devices": 2, "strategy": "ddp_notebook"}
+    assert "Resuming at step 3" in finish(start("run", "stop the parent:0", {"IS_CELL": "1"}, **options))
+    finish(start("whole", **options))
+    assert_same_weights("whole", "run")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,13 @@ There the process that called ``fit`` trains nothing. It starts every rank and w
 them, and they have to pass back how they ended.
 """
 
+import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any
 
 from lightning import Trainer
@@ -24,13 +25,6 @@ from ...core.run.reading import read_checkpoint
 from .ddp import exit_with
 
 _FORWARD_SECONDS = 0.1
-
-
-@dataclass
-class _Ended:
-    """Comes back in place of a result. A rank that raised would have the others killed in their last upload."""
-
-    error: BaseException
 
 
 def relay_stops(trainer: Trainer, saver: Checkpointing) -> None:
@@ -48,24 +42,39 @@ def _launch(
     stop.listen()
     ended = threading.Event()
     threading.Thread(target=_forward_stop, args=(trainer, ended), daemon=True).start()
+    errors, report = multiprocessing.Pipe(duplex=False)
+    result = None
     try:
-        result = launch(partial(_fit_rank, os.getpid(), trainer, function), *args, trainer=trainer)
+        result = launch(partial(_fit_rank, os.getpid(), report, trainer, function), *args, trainer=trainer)
     except Exception as error:
-        if not stop.received:
+        # After one rank has ended for a known reason, the others fail on a closed connection.
+        if not errors.poll():
+            if stop.received:  # it reached a rank that had no handler yet
+                raise Stopped(128 + stop.received) from error
             raise
-        raise Stopped(128 + stop.received) from error  # it reached a rank that had no handler yet
     finally:
         received = stop.received
         ended.set()
         stop.clear()
         stop.restore(handlers)
         saver.default_path = trainer.ckpt_path = saver.resume_path() or saver.default_path
-    if not isinstance(result, _Ended):
-        saver.best.score = run_state(read_checkpoint(saver.run.last)).get("best") if saver.run.last.exists() else None
-        trainer.ckpt_path = None  # or a later test would load it
-        return result
-    internals.allow_another_fit(trainer)
-    raise Stopped(128 + received) if received and isinstance(result.error, Stopped) else result.error
+    if errors.poll():
+        internals.allow_another_fit(trainer)
+        raise _first_error(errors, received)
+    saver.best.score = run_state(read_checkpoint(saver.run.last)).get("best") if saver.run.last.exists() else None
+    trainer.ckpt_path = None  # or a later test would load it
+    return result
+
+
+def _first_error(errors: Connection, received: int) -> BaseException:
+    reported: list[BaseException] = []
+    while errors.poll():
+        reported.append(errors.recv())
+    if not isinstance(reported[0], Stopped):
+        return reported[0]
+    # Only rank 0's status names the signal.
+    statuses = [int(error.code or 0) for error in reported if isinstance(error, Stopped)]
+    return Stopped(128 + received if received else max(statuses) or 128 + signal.SIGTERM)
 
 
 def _forward_stop(trainer: Trainer, ended: threading.Event) -> None:
@@ -75,7 +84,7 @@ def _forward_stop(trainer: Trainer, ended: threading.Event) -> None:
             trainer.strategy.launcher.kill(signal.SIGTERM)
 
 
-def _fit_rank(parent: int, trainer: Trainer, function: Callable[..., Any], *args: Any) -> Any:
+def _fit_rank(parent: int, report: Connection, trainer: Trainer, function: Callable[..., Any], *args: Any) -> Any:
     exit_with(parent)
     stop.listen()
     try:
@@ -85,6 +94,8 @@ def _fit_rank(parent: int, trainer: Trainer, function: Callable[..., Any], *args
         for callback in list(internals.callbacks_of(trainer)):
             if not is_foreign(callback):
                 callback.on_exception(trainer, trainer.lightning_module, error)
-        if isinstance(error, Stopped | UserError | RunError):
-            return _Ended(error)
-        raise
+        if not isinstance(error, Stopped | UserError | RunError):
+            raise
+        # Raised here, it would have the other ranks killed in their last upload.
+        report.send(error)
+        return None
