@@ -10,16 +10,18 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 PARTIAL = ".partial"
 MAX_HASHED_BYTES = 1 << 30
 _HASH_BLOCK_BYTES = 1 << 20
 _PARTIAL_NAME = re.compile(rf"\.(?P<target>.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL)}")
-_REPLACE_ATTEMPTS = 40
-_REPLACE_PAUSE_SECONDS = 0.05
+_WAIT_SECONDS = 2.0
+_RETRY_PAUSE_SECONDS = 0.05
+
+T = TypeVar("T")
 
 
 class FileState(NamedTuple):
@@ -55,19 +57,24 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def replace(source: Path, target: Path) -> None:
-    """Renames ``source`` over ``target``. Windows refuses while a program has either open, so there it waits a bit."""
-    for _ in range(_REPLACE_ATTEMPTS if sys.platform == "win32" else 0):
+def _once_not_in_use(action: Callable[[], T], seconds: float) -> T:
+    """Runs a file operation. Windows refuses one while another program has the file open, so there it tries again."""
+    deadline = time.monotonic() + seconds
+    while sys.platform == "win32" and time.monotonic() < deadline:
         try:
-            source.replace(target)
-            return
+            return action()
         except PermissionError:
-            time.sleep(_REPLACE_PAUSE_SECONDS)
-    source.replace(target)
+            time.sleep(_RETRY_PAUSE_SECONDS)
+    return action()
+
+
+def replace(source: Path, target: Path, wait_seconds: float = _WAIT_SECONDS) -> None:
+    """Renames ``source`` over ``target``. On Windows it waits that long for other programs to close them."""
+    _once_not_in_use(lambda: source.replace(target), wait_seconds)
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_file(path: Path, durable: bool = True, wait_seconds: float = _WAIT_SECONDS) -> Iterator[BinaryIO]:
     """Yields a temporary file that replaces ``path`` at the end. On any failure ``path`` stays as it was.
 
     A ``durable`` file is also flushed to the disk, so that it survives a power cut.
@@ -80,7 +87,7 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        replace(partial, path)
+        replace(partial, path, wait_seconds)
         if durable:
             sync_folder(path.parent)
     finally:
@@ -168,9 +175,9 @@ def remove_partials(folder: Path) -> None:
             partial.unlink(missing_ok=True)
 
 
-def atomic_copy(source: Path, target: Path) -> None:
+def atomic_copy(source: Path, target: Path, wait_seconds: float = _WAIT_SECONDS) -> None:
     """Copies a file, so that ``target`` is at all times either the old file or the complete copy."""
-    with source.open("rb") as original, atomic_file(target) as copy:
+    with source.open("rb") as original, atomic_file(target, wait_seconds=wait_seconds) as copy:
         shutil.copyfileobj(original, copy, 1 << 22)
 
 
@@ -178,10 +185,12 @@ def link_or_copy(source: Path, target: Path) -> None:
     """Hard-links ``source`` to ``target``, or copies it. Replacing ``source`` later leaves ``target`` as it is."""
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        atomic_copy(source, target)
+    # On Windows, reading the link would keep ``source`` from being replaced.
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.link(source, target)
+            return
+    atomic_copy(source, target)
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:
@@ -196,7 +205,7 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """Returns the object in one of litrig's own JSON files, or {} when the file is absent or truncated."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(_once_not_in_use(path.read_bytes, _WAIT_SECONDS))
     except (FileNotFoundError, ValueError):
         return {}
 

@@ -1,6 +1,8 @@
 """What litrig tells the user: on stderr, and in the log of the run in progress. Results go to stdout."""
 
 import contextlib
+import errno
+import io
 import os
 import sys
 import time
@@ -42,11 +44,23 @@ def warn(message: str) -> None:
 
 
 def show(result: object, *, end: str = "\n") -> None:
-    """A reader that has seen enough, such as `head`, is no error."""
+    """Prints a verb's result. It is no error if the reader has closed the pipe, as `head` does."""
     try:
+        _let_stdout_take_any_text()
         print(result, end=end, flush=True)
-    except BrokenPipeError:
+    except OSError as error:
+        # Windows reports a closed pipe as EINVAL.
+        if error.errno not in (errno.EPIPE, errno.EINVAL):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails to flush it at exit
+
+
+def _let_stdout_take_any_text() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Windows gives a pipe or a file the ANSI code page, which lacks most characters.
+        is_ansi = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
+        errors = "backslashreplace" if sys.stdout.errors == "strict" else sys.stdout.errors
+        sys.stdout.reconfigure(encoding="utf-8" if is_ansi else None, errors=errors)
 
 
 def figure(value: float) -> str:

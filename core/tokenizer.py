@@ -20,6 +20,7 @@ IGNORE = -100
 END_OF_TEXT = "<|endoftext|>"
 #: What tokenizers call the token between two documents, in order of preference.
 _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_MAX_VOCAB_SIZE = 10_000_000
 #: SentencePiece's token for one raw byte.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
@@ -78,6 +79,8 @@ class Tokenizer:
     def _trained(
         cls, texts: Iterable[str], vocab_size: int, splitter: pre_tokenizers.PreTokenizer, special: list[str]
     ) -> "Tokenizer":
+        # The library reserves room for that many tokens first, and aborts the process if there is none.
+        require(vocab_size <= _MAX_VOCAB_SIZE, f"--vocab_size must be at most {_MAX_VOCAB_SIZE:,}, not {vocab_size}.")
         inner = tokenizers.Tokenizer(models.BPE())
         inner.pre_tokenizer = splitter
         inner.decoder = decoders.ByteLevel()

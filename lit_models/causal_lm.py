@@ -1,5 +1,6 @@
 """The base class of the language models. It has next-token prediction's loss, metrics and generation."""
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 from typing import Any, Unpack
@@ -153,7 +154,7 @@ class CausalLM(TokenizedModule):
         self.net.eval()
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                return list(takewhile(lambda token: token != end, islice(tokens, max_new_tokens)))
+                return list(takewhile(lambda token: token != end, islice(tokens, min(max_new_tokens, sys.maxsize))))
         finally:
             self.net.train(was_training)
 

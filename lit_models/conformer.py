@@ -82,6 +82,7 @@ class Conformer(BaseModule):
         if features is None or lookback is None or not horizons:
             raise UserError("Conformer needs features, lookback and horizons: pass **datamodule.model_settings.")
         require_positive("model.", layers=layers, inner=inner, huber_delta=huber_delta)
+        require_positive("model.", features=features, lookback=lookback)
         require(kernel > 0 and kernel % 2, f"--model.kernel must be odd, not {kernel}.")
         check_heads(width, heads, rotary=True)
         self.horizons = list(horizons)

@@ -1,15 +1,20 @@
-"""The files in RUN/checkpoints: how a new one comes in, which are kept, and which to trust."""
+"""Installs a new checkpoint in RUN/checkpoints, prunes the old ones, and sets damaged or abandoned ones aside."""
 
 import os
+import sys
 from pathlib import Path
 
-from ...core.files import atomic_copy, sync_folder
+from ...core.files import atomic_copy, replace, sync_folder
 from ...core.messages import warn
 from ...core.run.folder import RunFolder, shown
 from ...core.run.reading import is_intact, newest_intact, step_of
 
+#: On Windows a save waits this long for a reader, such as a validate, to close the checkpoint that it replaces.
+_WAIT_FOR_READERS_SECONDS = 120.0
 
-def _unused(path: Path) -> Path:
+
+def _numbered_name(path: Path) -> Path:
+    """Returns the first of PATH-1, PATH-2 and so on that does not exist."""
     number = 1
     while (candidate := path.with_name(f"{path.name}-{number}")).exists():
         number += 1
@@ -17,34 +22,42 @@ def _unused(path: Path) -> Path:
 
 
 def install(run: RunFolder, incoming: Path, previous_step: int | None, is_best: bool = False) -> None:
-    """Make a whole file the run's last.ckpt; its predecessor, of ``previous_step``, is kept under that step's name."""
+    """Makes a complete file the run's last.ckpt, and keeps the one before it as step-``previous_step``.ckpt."""
     if is_best:
         # First, because the new last.ckpt records this best as saved. A copy, so that damage to one spares the other.
-        atomic_copy(incoming, run.best)
+        atomic_copy(incoming, run.best, _WAIT_FOR_READERS_SECONDS)
     if previous_step is not None and run.last.exists():
         kept = run.kept(previous_step)
         kept.unlink(missing_ok=True)
         try:
             os.link(run.last, kept)
         except OSError:
-            run.last.replace(kept)
-    incoming.replace(run.last)
+            replace(run.last, kept, _WAIT_FOR_READERS_SECONDS)
+    replace(incoming, run.last, _WAIT_FOR_READERS_SECONDS)
     sync_folder(run.checkpoints)
 
 
 def prune(run: RunFolder, keep_last: int) -> None:
+    """Deletes all but the newest ``keep_last`` checkpoints, of which last.ckpt is one. -1 keeps all."""
     if keep_last > 0:
         older = run.older_checkpoints()
         for path in older[: max(0, len(older) - (keep_last - 1))]:
-            path.unlink()
+            try:
+                path.unlink()
+            except PermissionError:
+                # Windows deletes no open file. The next save tries again.
+                if sys.platform != "win32":
+                    raise
 
 
 def set_damaged_aside(run: RunFolder) -> None:
+    """Renames last.ckpt, so that it is neither used nor lost."""
     if run.last.exists():
-        run.last.replace(_unused(run.checkpoints / "last.ckpt.damaged"))
+        replace(run.last, _numbered_name(run.checkpoints / "last.ckpt.damaged"), _WAIT_FOR_READERS_SECONDS)
 
 
 def repair_last(run: RunFolder) -> None:
+    """Puts the newest intact checkpoint in the place of a last.ckpt that is damaged or missing."""
     newest = newest_intact(run)
     if newest not in (None, run.last):
         set_damaged_aside(run)
@@ -52,13 +65,13 @@ def repair_last(run: RunFolder) -> None:
 
 
 def abandon_after(run: RunFolder, step: int) -> None:
-    """When a run goes back to ``step``, move its later checkpoints where no fallback will find them."""
+    """Moves the checkpoints after ``step`` to a sub-folder, so that a rolled-back run never resumes from one."""
     later = [path for path in run.all_checkpoints() if not is_intact(path) or step_of(path) > step]
     if later:
-        folder = _unused(run.checkpoints / "abandoned")
+        folder = _numbered_name(run.checkpoints / "abandoned")
         folder.mkdir()
         for path in later:
-            path.replace(folder / path.name)
+            replace(path, folder / path.name, _WAIT_FOR_READERS_SECONDS)
         if run.telemetry.is_file():
             atomic_copy(run.telemetry, folder / run.telemetry.name)
         warn(f"The checkpoints after step {step} were moved to {shown(folder)}; delete it when you like.")

@@ -1,11 +1,12 @@
 """The names inside a run folder."""
 
+import errno
 import os
 import uuid
 from pathlib import Path
 
-from ..errors import require
-from ..files import natural_key, read_json, write_json
+from ..errors import UserError, require
+from ..files import natural_key, partial_sibling, read_json, write_json
 
 FORMAT = 1
 
@@ -36,6 +37,7 @@ class RunFolder:
         self.metrics = self.root / "metrics"
         self.log = self.root / "train.log"
         self.data = self.root / "data"
+        self.preparing = self.data / ".preparing.json"
         self.stop_file = self.root / "STOP"
         self.ended = self.root / "ended.json"
         self.lock = self.root / ".lock"
@@ -52,6 +54,29 @@ class RunFolder:
 
     def all_checkpoints(self) -> list[Path]:
         return [path for path in (self.last, *reversed(self.older_checkpoints()), self.best) if path.exists()]
+
+    def write_refusal(self) -> str | None:
+        """Returns why the folder cannot be written to or made, or None. It leaves no file behind."""
+        try:
+            existing = next(folder for folder in (self.root, *self.root.parents) if folder.exists())
+            # os.access is often wrong on network and FUSE mounts.
+            probe = partial_sibling(existing / "probe")
+            probe.touch()
+            probe.unlink(missing_ok=True)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+                return str(error.strerror).lower()
+        return None
+
+    def require_writable(self) -> None:
+        refusal = self.write_refusal()
+        if refusal is None:
+            return
+        advice = "Make it writable, or give another --run_dir."
+        if os.path.exists(self.identity):  # noqa: PTH110 (Path.exists raises in a folder that cannot be read)
+            # An empty folder elsewhere would train from the start.
+            advice = "To go on with its run, make it writable, or copy it to a place that is and train in the copy."
+        raise UserError(f"Cannot write in {self}: {refusal}. {advice}")
 
     def run_id(self) -> str | None:
         return read_json(self.identity).get("id")

@@ -21,6 +21,8 @@ UNREADABLE = (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueErro
 _COARSEST_TIME_STAMP_SECONDS = 2
 #: The files that this process has found whole. A start asks several times, and each check reads the whole file.
 _verified: deque[tuple[int, ...]] = deque(maxlen=8)
+#: Windows does not let a live run replace a checkpoint that another process has mapped.
+CAN_MAP = sys.platform != "win32"
 
 
 def load_safely(source: Path | IO[bytes], mmap: bool = False) -> Any:
@@ -50,8 +52,7 @@ def restore_types(checkpoint: Checkpoint) -> Checkpoint:
 def read_checkpoint(path: Path, lazily: bool = True) -> Checkpoint:
     """Opens a checkpoint. Read ``lazily``, its tensors stay on disk until they are used."""
     require(path.is_file(), f"There is no checkpoint at {shown(path)}.")
-    # Windows will not replace a file that is mapped.
-    mmap = lazily and sys.platform != "win32"
+    mmap = lazily and CAN_MAP
     try:
         try:
             checkpoint = load_safely(path, mmap)

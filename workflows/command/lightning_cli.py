@@ -1,5 +1,6 @@
 """LightningCLI, with presets, run folders and the rig."""
 
+import contextlib
 import inspect
 import tempfile
 import warnings
@@ -21,6 +22,7 @@ from ...core.messages import figure, say, warn
 from ...core.protocols import DecidesModelSettings, DescribesMetrics, DetectsOverlap
 from ...core.run.checkpoint import Checkpoint
 from ...core.run.folder import RunFolder, StrPath
+from ...core.run.preparing import PreparingMarker
 from ..checking.rehearsal import detour_from, is_rehearsal
 from ..inference.predictions import ParquetPredictions, may_replace
 from ..training import rig
@@ -30,6 +32,7 @@ from ..weights.trained import Trained
 from .command_line import read_options
 from .help_text import TITLES
 from .idle_options import idle_option_warnings
+from .limits import check_batch_size, check_model_size, check_ranges
 from .parse_errors import MistakeFinder, user_errors_unwrapped
 from .python_options import PythonOptions
 from .resolution import Resolution
@@ -101,7 +104,11 @@ class RigCLI(LightningCLI):
         self.result: Result = None
         self._args = args
         self._python_options = python_options
-        with tempfile.TemporaryDirectory() as self._scratch, warnings.catch_warnings():
+        with (
+            tempfile.TemporaryDirectory() as self._scratch,
+            warnings.catch_warnings(),
+            contextlib.ExitStack() as self._until_exit,
+        ):
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             if verb != "fit":
                 warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")
@@ -169,6 +176,7 @@ class RigCLI(LightningCLI):
         # Taken out here, because LightningCLI would silently put the file's hyperparameters over the user's flags.
         self.ckpt_path: str | None = self.options.ckpt_path
         self.options.ckpt_path = None
+        check_ranges(self.options)
 
     def before_instantiate_classes(self) -> None:
         """Completes and records the config, and then prepares any raw files."""
@@ -181,9 +189,19 @@ class RigCLI(LightningCLI):
                 read_options(self._args), self.options, resolution.unused_data_options()
             ):
                 rank_zero_only(warn)(message)
-        resolution.prepare_data(self.run.data if self.run else Path(self._scratch))
+        self._prepare_data(resolution)
         resolution.check_credentials()
         self._init_from = resolution.opened_source or self.options.get("init_from")
+
+    def _prepare_data(self, resolution: Resolution) -> None:
+        is_rank_zero = getattr(rank_zero_only, "rank", 0) == 0
+        if not (self.verb == "fit" and self.run and resolution.has_raw_files and is_rank_zero):
+            resolution.prepare_data(self.run.data if self.run else Path(self._scratch))
+            return
+        marker = PreparingMarker(self.run)
+        self._until_exit.callback(marker.remove)
+        with marker.renewed():
+            resolution.prepare_data(self.run.data)
 
     def _run_folder(self) -> RunFolder | None:
         """Returns the folder for results. A checkpoint file, an export and an hf:// address have none."""
@@ -191,7 +209,9 @@ class RigCLI(LightningCLI):
         if self.verb == "fit":
             require(run_dir, "Give --run_dir, the folder for this run's checkpoints and logs.")
             require(not RunFolder(run_dir).root.is_file(), f"--run_dir {run_dir} is a file. Give a folder.")
-            return RunFolder(detour_from(run_dir).run_dir if is_rehearsal() else run_dir)
+            folder = RunFolder(detour_from(run_dir).run_dir if is_rehearsal() else run_dir)
+            folder.require_writable()
+            return folder
         run = RunFolder(run_dir) if run_dir and not is_rehearsal() else None
         return run if run and run.root.is_dir() and not is_export(run.root) else None
 
@@ -207,9 +227,13 @@ class RigCLI(LightningCLI):
             for name, value in datamodule.model_settings.items():
                 if name in model_arguments and model_arguments[name] is None:
                     model_arguments[name] = value
+        if self.verb == "fit":
+            check_model_size(self.options)
         with user_errors_unwrapped():
             super().instantiate_classes()
         self.datamodule = datamodule
+        if self.verb == "fit" and datamodule is not None:
+            check_batch_size(self.model, datamodule.hparams, self.options.trainer)
 
     def _instantiate_data(self) -> LightningDataModule | None:
         data = self.options.get("data")
@@ -227,7 +251,8 @@ class RigCLI(LightningCLI):
         if self._python_options:
             arguments = self._python_options.with_objects(arguments)
         if self.verb != "fit":
-            root = arguments["default_root_dir"] or (self.run.root if self.run else self._scratch)
+            may_write = self.run and not self.run.write_refusal()
+            root = arguments["default_root_dir"] or (self.run.root if self.run and may_write else self._scratch)
             return rig.plain_trainer(None, None, **arguments | {"default_root_dir": root})
         init_from = self._init_from
         self._init_from = None  # so that only the callback holds the source's weights, and can let go of them
@@ -296,7 +321,9 @@ class RigCLI(LightningCLI):
         if isinstance(self.model, DescribesMetrics):
             metrics.text = self.model.describe_metrics(metrics)
         self.result = metrics
-        if self.run and self.trained:
+        if self.run and (refusal := self.run.write_refusal()):
+            warn(f"The results are not stored in {self.run}: {refusal}.")
+        elif self.run and self.trained:
             was_trained_on = isinstance(self.model, DetectsOverlap) and self.model.has_seen_split
             checkpoint = self.trained.checkpoint
             record(self.run, self.verb, metrics, checkpoint, self._recorded_config, self.model.hparams, was_trained_on)

@@ -1,6 +1,7 @@
 """What makes the verbs a command: a parser that raises our own errors, and the exit status. It imports no torch."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -55,19 +56,25 @@ def exit_status_of(command: Callable[[], int]) -> int:
     except UserError as error:
         _print_error(str(error))
         return 2
-    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
-        _print_error(f"{first_line(error)}. Give another path, or mend this one.")
-        return 2
     except RunError as error:
         _print_error(str(error))
         return 1
     except Exception as error:
+        if _is_bad_path(error):
+            _print_error(f"{first_line(error)}. Give another path, or mend this one.")
+            return 2
         text = "".join(traceback.format_exception(error))
         if redact(text) == text:
             raise
         # Python's own traceback would show the credential.
         print(redact(text), end="", file=sys.stderr)
         return 1
+
+
+def _is_bad_path(error: Exception) -> bool:
+    if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
+        return True
+    return isinstance(error, OSError) and error.errno in (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def _print_error(message: str) -> None:

@@ -92,6 +92,10 @@ class Resolution:
             return False
         return is_prepared(self._raw_format, self.data.path)
 
+    @property
+    def has_raw_files(self) -> bool:
+        return self._raw_format is not None and not self._is_prepared
+
     def unused_data_options(self) -> set[str]:
         """Returns the DataModule's arguments that are only for raw files, if the data is prepared already."""
         if not self._is_prepared:

@@ -9,6 +9,7 @@ from ...core.hub import HubFolder, explained, split_address
 from ...core.messages import duration, figure
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.health import ENDED, UNHEALTHY, verdict
+from ...core.run.preparing import latest_heartbeat
 from ...core.run.restarts import read_restarts, restart_text
 
 _HUB_TIMEOUT_SECONDS = 15
@@ -41,7 +42,7 @@ def status(run: StrPath) -> dict[str, Any]:
 def _from_folder(path: StrPath) -> tuple[dict[str, Any], dict[str, Any] | None]:
     run = RunFolder(path)
     require(run.root.is_dir(), f"{path} is no folder. Give a run folder, or hf://OWNER/REPO/RUN.")
-    beat = read_json(run.heartbeat)
+    beat = latest_heartbeat(run)
     require(
         "stuck_after" in beat, f"{path} has no heartbeat.json: it is no run folder, or its first fit is still starting."
     )

@@ -27,7 +27,7 @@ def find_runs(paths: Sequence[str]) -> list[str]:
 
 def _is_run(folder: Path) -> bool:
     run = RunFolder(folder)
-    return run.heartbeat.exists() or run.identity.exists()
+    return run.heartbeat.exists() or run.identity.exists() or run.preparing.exists()
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:

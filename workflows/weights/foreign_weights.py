@@ -12,7 +12,7 @@ from torch import Tensor
 from ...core.errors import UserError, require
 from ...core.pretrained import load_pretrained
 from ...core.run.checkpoint import ModelInfo, class_path
-from ...core.run.reading import UNREADABLE, is_intact, load_safely
+from ...core.run.reading import CAN_MAP, UNREADABLE, is_intact, load_safely
 from ...core.tokenizer import Tokenizer
 from ...lit_models import GPT
 from . import gpt2_layout
@@ -78,7 +78,7 @@ def _from_transformers(name: str) -> Trained:
 def _from_file(path: Path) -> Trained | None:
     """Opens nanoGPT's checkpoint or a bare state dict. Returns None for a Lightning checkpoint or a damaged file."""
     try:
-        content = load_safely(path, mmap=zipfile.is_zipfile(path))
+        content = load_safely(path, mmap=CAN_MAP and zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         if not zipfile.is_zipfile(path):
             return None
