@@ -1,4 +1,4 @@
-"""Early stopping, counted in validations."""
+"""Stops a run whose validation metric no longer improves."""
 
 import math
 from typing import Any, Literal
@@ -9,6 +9,8 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from ..core.errors import require, require_positive
 from .watch.monitors import best_mode, require_logged
+
+_ENDLESS_PATIENCE = 2**62
 
 
 class EarlyStop(EarlyStopping):
@@ -30,8 +32,13 @@ class EarlyStop(EarlyStopping):
     ) -> None:
         require_positive("early_stopping.", patience=patience)
         require(min_delta >= 0, f"--early_stopping.min_delta must not be negative, not {min_delta}.")
-        best = best_mode("early_stopping", monitor, mode)
-        super().__init__(monitor, min_delta, patience or 2**62, mode=best, check_on_train_epoch_end=False)
+        super().__init__(
+            monitor=monitor,
+            min_delta=min_delta,
+            patience=patience or _ENDLESS_PATIENCE,
+            mode=best_mode("early_stopping", monitor, mode),
+            check_on_train_epoch_end=False,
+        )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit":
@@ -44,5 +51,5 @@ class EarlyStop(EarlyStopping):
         self.wait_count = 0
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # Lightning's would put the saved patience over the one that was just given.
+        # Lightning would restore the saved patience, and ignore the one that this command gives.
         super().load_state_dict({**state_dict, "patience": self.patience})

@@ -1,4 +1,4 @@
-"""An exponential moving average of any model's parameters."""
+"""Keeps an exponential moving average of any model's parameters."""
 
 from typing import Any
 
@@ -24,7 +24,8 @@ class EMA(Callback):
     def __init__(self, decay: float | None = 0.999, warmup: float = 10.0) -> None:
         require(decay is None or 0 < decay < 1, f"--ema.decay must be above 0 and below 1, not {decay}.")
         require(warmup >= 1, f"--ema.warmup must be at least 1, not {warmup}.")
-        self.decay, self.warmup = decay, warmup
+        self.decay = decay
+        self.warmup = warmup
         self.average: dict[str, Tensor] = {}
         #: The raw weights, while the module holds the average.
         self._raw: dict[str, Tensor] = {}
@@ -39,14 +40,13 @@ class EMA(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
-        # In fp32 at least: in half precision a small share of a small change rounds to nothing.
-        self.average = {
-            name: self.average.get(name, weight.detach()).to(
-                weight.device, torch.promote_types(weight.dtype, torch.float32), copy=True
-            )
-            for name, weight in pl_module.named_parameters()
-            if self.decay and (weight.requires_grad or name in self.average)
-        }
+        restored = self.average
+        self.average = {}
+        for name, weight in pl_module.named_parameters():
+            if self.decay and (weight.requires_grad or name in restored):
+                # At least fp32, since in half precision a small update rounds to nothing.
+                dtype = torch.promote_types(weight.dtype, torch.float32)
+                self.average[name] = restored.get(name, weight.detach()).to(weight.device, dtype, copy=True)
 
     @torch.no_grad()
     def on_train_batch_end(
@@ -54,10 +54,10 @@ class EMA(Callback):
     ) -> None:
         if self.decay and trainer.global_step != self._step:
             self._step = trainer.global_step
-            kept = min(self.decay, (1 + self._step) / (self.warmup + self._step))
+            decay = min(self.decay, (1 + self._step) / (self.warmup + self._step))
             for name, weight in pl_module.named_parameters():
                 if name in self.average:
-                    self.average[name].lerp_(weight.to(self.average[name].dtype), 1 - kept)
+                    self.average[name].lerp_(weight.to(self.average[name].dtype), 1 - decay)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.average:
@@ -66,10 +66,13 @@ class EMA(Callback):
             checkpoint["state_dict"].update(_under_every_name(self._raw, pl_module))
 
     def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._raw = {name: w.detach().clone() for name, w in pl_module.named_parameters() if name in self.average}
+        """Puts the average into the module for an evaluation."""
+        parameters = pl_module.named_parameters()
+        self._raw = {name: weight.detach().clone() for name, weight in parameters if name in self.average}
         _copy_into(pl_module, self.average)
 
     def swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Gives the module its raw weights back."""
         _copy_into(pl_module, self._raw)
         self._raw = {}
 
@@ -88,6 +91,7 @@ def _copy_into(module: LightningModule, weights: dict[str, Tensor]) -> None:
 
 
 def _under_every_name(weights: dict[str, Tensor], module: LightningModule) -> dict[str, Tensor]:
-    """A tied parameter is listed once by ``named_parameters``, and under each of its names by ``state_dict``."""
-    values = {weight: weights[name] for name, weight in module.named_parameters() if name in weights}
-    return {name: values[w] for name, w in module.named_parameters(remove_duplicate=False) if w in values}
+    """Repeats a tied parameter under each of its names, as ``state_dict`` does and ``named_parameters`` does not."""
+    by_parameter = {parameter: weights[name] for name, parameter in module.named_parameters() if name in weights}
+    all_names = module.named_parameters(remove_duplicate=False)
+    return {name: by_parameter[parameter] for name, parameter in all_names if parameter in by_parameter}

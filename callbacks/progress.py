@@ -1,4 +1,4 @@
-"""Progress in optimizer steps: a bar on a terminal or in a notebook, plain lines elsewhere and in the log."""
+"""Shows progress in optimizer steps: as a bar on a terminal or in a notebook, and else as plain lines."""
 
 import contextlib
 import math
@@ -20,6 +20,7 @@ _METRICS_SHOWN = 6
 
 
 def has_screen() -> bool:
+    """Returns whether a progress bar can redraw itself."""
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
@@ -35,9 +36,10 @@ class Progress(FitTracker, ProgressBar):
         self.line_seconds = line_seconds
         self._enabled = True
         self._bar: tqdm | None = None
-        self._pass_bar: tqdm | None = None
-        self._line_at = 0.0
-        self._validation: FreshMetrics | None = None
+        #: Counts the batches of a validation, a test or a prediction.
+        self._eval_bar: tqdm | None = None
+        self._last_line_time = 0.0
+        self._validation_metrics: FreshMetrics | None = None
 
     def disable(self) -> None:
         self._enabled = False
@@ -50,69 +52,74 @@ class Progress(FitTracker, ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._line_at = time.monotonic()
+        self._last_line_time = time.monotonic()
         if self._enabled and has_screen():
-            # It does not stay, so that the last line is the one that says how the run ended.
-            look: dict[str, Any] = {"unit": "step", "leave": False, "dynamic_ncols": True, "smoothing": 0.1}
-            self._bar = tqdm(total=self.total_steps, initial=self.step, **look)
+            # The bar is erased at the end, so that the last line is the one that says how the run ended.
+            self._bar = tqdm(
+                total=self.total_steps, initial=self.step, unit="step", leave=False, dynamic_ncols=True, smoothing=0.1
+            )
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        before = self.step
+        previous_step = self.step
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if self.step == before or not self._enabled:
+        if self.step == previous_step or not self._enabled:
             return
         if self._bar is not None:
             self._bar.set_postfix_str("" if self.loss is None else f"loss {figure(self.loss)}", refresh=False)
-            self._bar.update(self.step - before)
-        if time.monotonic() - self._line_at >= self.line_seconds or self.step == self.total_steps:
-            self._line_at = time.monotonic()
-            (say if self._bar is None else log)(progress_text(self.snapshot()))
+            self._bar.update(self.step - previous_step)
+        if time.monotonic() - self._last_line_time >= self.line_seconds or self.step == self.total_steps:
+            self._last_line_time = time.monotonic()
+            line = progress_text(self.snapshot())
+            if self._bar is None:
+                say(line)
+            else:
+                log(line)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validation = FreshMetrics(trainer)
-        self._begin_pass("Validating", sum(trainer.num_val_batches))
+        self._validation_metrics = FreshMetrics(trainer)
+        self._open_eval_bar("Validating", sum(trainer.num_val_batches))
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         super().on_validation_batch_end(*args, **kwargs)
-        self._advance_pass()
+        self._advance_eval_bar()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end_pass()
-        if self._enabled and self._validation and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            shown = list(self._validation.since(trainer).items())[:_METRICS_SHOWN]
-            say("  ".join([f"step {steps_done(trainer)}", *(f"{name} {figure(value)}" for name, value in shown)]))
+        self._close_eval_bar()
+        if self._enabled and self._validation_metrics and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            metrics = [f"{name} {figure(value)}" for name, value in self._validation_metrics.since(trainer).items()]
+            say("  ".join([f"step {steps_done(trainer)}", *metrics[:_METRICS_SHOWN]]))
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._begin_pass("Testing", sum(trainer.num_test_batches))
+        self._open_eval_bar("Testing", sum(trainer.num_test_batches))
 
     def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._advance_pass()
+        self._advance_eval_bar()
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end_pass()
+        self._close_eval_bar()
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._begin_pass("Predicting", sum(trainer.num_predict_batches))
+        self._open_eval_bar("Predicting", sum(trainer.num_predict_batches))
 
     def on_predict_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._advance_pass()
+        self._advance_eval_bar()
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end_pass()
+        self._close_eval_bar()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        self._close()
+        self._close_bars()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
-        self._close()
+        self._close_bars()
 
-    def _begin_pass(self, label: str, batches: float) -> None:
+    def _open_eval_bar(self, label: str, batches: float) -> None:
         if self._enabled and has_screen():
-            self._pass_bar = tqdm(
+            self._eval_bar = tqdm(
                 desc=label,
                 total=batches if batches < math.inf else None,
                 unit="batch",
@@ -121,18 +128,18 @@ class Progress(FitTracker, ProgressBar):
                 dynamic_ncols=True,
             )
 
-    def _advance_pass(self) -> None:
-        if self._pass_bar is not None:
-            self._pass_bar.update()
+    def _advance_eval_bar(self) -> None:
+        if self._eval_bar is not None:
+            self._eval_bar.update()
 
-    def _end_pass(self) -> None:
-        if self._pass_bar is not None:
-            self._pass_bar.close()
-            self._pass_bar = None
+    def _close_eval_bar(self) -> None:
+        if self._eval_bar is not None:
+            self._eval_bar.close()
+            self._eval_bar = None
 
-    def _close(self) -> None:
+    def _close_bars(self) -> None:
         with contextlib.suppress(OSError):
-            self._end_pass()
+            self._close_eval_bar()
             if self._bar is not None:
                 self._bar.close()
         self._bar = None

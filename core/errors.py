@@ -1,4 +1,4 @@
-"""The three ways in which a command ends early without a traceback."""
+"""Defines the exceptions that end a command without a traceback."""
 
 from .options import respell
 from .secrets import redact
@@ -27,19 +27,19 @@ class Unanswered(Stopped):
 
 
 def require(condition: object, message: str) -> None:
-    """Raise :class:`UserError` unless the condition holds."""
+    """Raises :class:`UserError` unless the condition holds."""
     if not condition:
         raise UserError(message)
 
 
 def require_positive(section: str, **options: float | None) -> None:
-    """Refuse any of the named options that is given and not above zero."""
+    """Refuses any option that is given and not above zero. ``section`` is the flags' prefix, such as "data."."""
     for name, value in options.items():
         require(value is None or value > 0, f"--{section}{name} must be above 0, not {value}.")
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote inside one of our messages."""
+    """Returns the first line of a library's error, to quote inside one of litrig's messages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0].rstrip(".") if lines else type(error).__name__
 

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class FileState(NamedTuple):
-    """Differs after any write to a file. A program can set the time of modification back, but not that of change."""
+    """Shows whether a file was written to. A program can reset a file's mtime, but not its ctime."""
 
     size: int
     inode: int
@@ -34,7 +34,7 @@ class FileState(NamedTuple):
 
 
 def file_state(path: Path) -> FileState | None:
-    """Returns None for a file that is absent."""
+    """Returns the file's state, or None if it is absent."""
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""What litrig tells the user: on stderr, and in the log of the run in progress. Results go to stdout."""
+"""Prints messages on stderr and copies them to the run's log. Results go to stdout."""
 
 import contextlib
 import errno
@@ -17,6 +17,7 @@ _log_files: set[Path] = set()
 
 
 def start_log(path: Path) -> None:
+    """Appends every message to this file, until :func:`end_log`."""
     _log_files.add(path)
 
 
@@ -25,13 +26,14 @@ def end_log(path: Path) -> None:
 
 
 def log(message: str) -> None:
-    """Write to the run's log alone. A log that cannot be written must not stop training."""
+    """Writes to the run's log only. It ignores a failed write, which must not stop training."""
     for path in list(_log_files):
         with contextlib.suppress(OSError), path.open("a", encoding="utf-8") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {redact(message)}\n")
 
 
 def say(message: str) -> None:
+    """Prints a message above any progress bar, and logs it."""
     message = respell(message)
     # A signal to a pipeline also ends its `tee`; the save that follows matters more than the line.
     with contextlib.suppress(OSError):
@@ -64,13 +66,14 @@ def _let_stdout_take_any_text() -> None:
 
 
 def figure(value: float) -> str:
-    """A metric: four decimals, but a count has none, and a small one keeps three digits."""
+    """Formats a metric with four decimals. A count gets none, and a small value keeps three significant digits."""
     if float(value).is_integer():
         return f"{value:.0f}"
     return f"{value:#.3g}" if abs(value) < 0.01 else f"{value:.4f}"
 
 
 def duration(seconds: float) -> str:
+    """Formats a time span, as in "47 s", "3 min 05 s" or "2 h 10 min"."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:
@@ -79,4 +82,5 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, thing: str) -> str:
+    """Formats a count with its noun, as in "1 file" or "1,200 files"."""
     return f"{count:,} {thing}{'' if count == 1 else 's'}"

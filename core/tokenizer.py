@@ -18,7 +18,7 @@ from .errors import UserError, first_line, require
 #: The target at a position that the loss ignores, as in PyTorch's cross_entropy.
 IGNORE = -100
 END_OF_TEXT = "<|endoftext|>"
-#: What tokenizers call the token between two documents, in order of preference.
+#: The usual names of the token between two documents, in order of preference.
 _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _MAX_VOCAB_SIZE = 10_000_000
 #: SentencePiece's token for one raw byte.

@@ -1,4 +1,4 @@
-"""The names inside a run folder."""
+"""Names the files in a run folder."""
 
 import errno
 import os
@@ -8,12 +8,14 @@ from pathlib import Path
 from ..errors import UserError, require
 from ..files import natural_key, partial_sibling, read_json, write_json
 
+#: The version of all that litrig stores: run folders, checkpoints, exports and prepared data.
 FORMAT = 1
 
 StrPath = str | os.PathLike[str]
 
 
 def check_format(version: int, what: object) -> None:
+    """Refuses a file that a later litrig wrote in a newer format."""
     require(
         version <= FORMAT,
         f"{what} has format {version}, and this litrig reads formats up to {FORMAT}. Upgrade litrig.",
@@ -21,7 +23,7 @@ def check_format(version: int, what: object) -> None:
 
 
 class RunFolder:
-    """Paths of one run. Making this object touches no file."""
+    """Holds the paths of one run. Constructing it touches no file. docs/formats.md describes each."""
 
     def __init__(self, root: StrPath) -> None:
         self.root = Path(root).expanduser().absolute()
@@ -46,13 +48,15 @@ class RunFolder:
         return shown(self.root)
 
     def kept(self, step: int) -> Path:
+        """Returns the name that the checkpoint of ``step`` gets when a newer one becomes last.ckpt."""
         return self.checkpoints / f"step-{step:08d}.ckpt"
 
     def older_checkpoints(self) -> list[Path]:
-        """The kept predecessors of last.ckpt, oldest first."""
+        """Returns the step-N.ckpt files, oldest first."""
         return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8 + "*.ckpt"), key=natural_key)
 
     def all_checkpoints(self) -> list[Path]:
+        """Returns those that exist: last.ckpt, the older ones from the newest, and best.ckpt."""
         return [path for path in (self.last, *reversed(self.older_checkpoints()), self.best) if path.exists()]
 
     def write_refusal(self) -> str | None:
@@ -85,7 +89,7 @@ class RunFolder:
         write_json(self.identity, {"format": FORMAT, "id": run_id})
 
     def ensure_run_id(self) -> str:
-        """The id that follows this run across restarts and machines, made at the first call."""
+        """Returns the id that the run keeps across restarts and machines. The first call creates it."""
         run_id = self.run_id()
         if run_id is None:
             run_id = uuid.uuid4().hex[:12]
@@ -94,5 +98,5 @@ class RunFolder:
 
 
 def shown(path: Path) -> str:
-    """A path as the user would type it from the working folder."""
+    """Formats a path for a message: relative to the working folder if it is inside that."""
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)

@@ -1,4 +1,4 @@
-"""telemetry.jsonl: one JSON object a line, one line a step, in order."""
+"""Reads and writes telemetry.jsonl, which has one JSON object for each logged step, in order."""
 
 import json
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole row, and the offset at which it ends. A line that a kill or a full disk tore is passed over."""
+    """Yields each row and the byte offset of its end. It skips a line that a kill or a full disk cut short."""
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -23,15 +23,15 @@ def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 def cut_after(path: Path, step: int) -> None:
-    """Drop the rows after ``step``, which a resumed run is about to live through again, and any torn end."""
+    """Truncates the file after the row of ``step``, since a resumed run logs the later steps again."""
     if path.is_file():
-        keep = max((end for row, end in read_rows(path) if row["step"] <= step), default=0)
+        size = max((end for row, end in read_rows(path) if row["step"] <= step), default=0)
         with path.open("r+b") as file:
-            file.truncate(keep)
+            file.truncate(size)
 
 
 def append_row(path: Path, row: dict[str, Any]) -> None:
-    """Add a whole line or, when the write fails, nothing."""
+    """Appends one row. A failed write leaves the file as it was."""
     line = json.dumps(row, allow_nan=False).encode() + b"\n"
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab", buffering=0) as file:

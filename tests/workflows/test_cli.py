@@ -14,12 +14,14 @@ import yaml
 
 from litrig import workflows
 from litrig.callbacks import Checkpointing
+from litrig.core import __version__
 from litrig.core.messages import figure
+from litrig.core.run.checkpoint import run_state
 from litrig.datamodules import TokenFiles
 from litrig.lit_models import GPT
 from litrig.workflows.command.preset_files import preset_names
 from tests.inputs import prepared_text, synthetic_text
-from tests.projects import TheirModule, assert_same_weights, gpt_args, last_checkpoint
+from tests.projects import TheirModule, assert_same_weights, fit_theirs, gpt_args, last_checkpoint
 
 
 def test_from_a_text_file_to_a_model_that_writes(litrig):
@@ -112,7 +114,10 @@ def test_training_data_that_is_divided_anew_is_no_honest_measure(litrig):
 def test_a_run_that_cannot_go_on_says_why(litrig, tokens):
     timed = gpt_args(tokens, "timed", "--trainer.max_time=00:00:00:01", steps=10**6)
     assert "Out of time" in litrig(*timed)
+    assert workflows.status("timed")["state"] == "stopped"
     assert "used up --trainer.max_time" in litrig(*timed)
+    status = litrig("status", "timed")
+    assert "max_time is used up" in status and "finished" not in status
     litrig(*gpt_args(tokens, "run", steps=2))
     elsewhere = gpt_args(tokens, "new", "--ckpt_path=run/checkpoints/last.ckpt", steps=2)
     assert "nothing is left to train" in litrig(*elsewhere, status=2)
@@ -124,6 +129,30 @@ def test_a_run_that_cannot_go_on_says_why(litrig, tokens):
     assert "is a GPT, and its weights do not fit a Conformer" in litrig(
         "fit", "--config=conformer-demo", "--init_from=run", status=2
     )
+
+
+def test_another_validation_sample_resets_the_best_score(litrig, tokens):
+    def resume_from_an_unbeatable_score(steps, sample):
+        checkpoint = last_checkpoint("run")
+        run_state(checkpoint)["best"]["value"] = 0.0
+        torch.save(checkpoint, "run/checkpoints/last.ckpt")
+        return litrig(*gpt_args(tokens, "run", f"--data.fit_val_tokens={sample}", steps=steps))
+
+    litrig(*gpt_args(tokens, "run", "--data.fit_val_tokens=32", steps=5))
+    assert "WARNING" not in resume_from_an_unbeatable_score(10, sample=32)
+    assert last_checkpoint("run", "best.ckpt")["global_step"] == 5
+    assert "--data.fit_val_tokens has changed" in resume_from_an_unbeatable_score(15, sample=64)
+    assert last_checkpoint("run", "best.ckpt")["global_step"] == 15
+
+
+def test_a_checkpoint_records_the_versions_and_a_resume_names_a_changed_one(monkeypatch, capsys):
+    fit_theirs("run", max_steps=1)
+    recorded = run_state(last_checkpoint("run"))["environment"]
+    versions = {"litrig": __version__, "numpy": np.__version__, "torch": torch.__version__}
+    assert {name: recorded[name] for name in versions} == versions
+    monkeypatch.setattr("litrig.core.run.environment.__version__", "99.0")
+    fit_theirs("run", max_steps=2)
+    assert f"litrig: {__version__} -> 99.0" in capsys.readouterr().err
 
 
 def test_the_verbs_serve_a_run_of_a_stock_trainer(tokens):
