@@ -1,4 +1,4 @@
-"""The batches of a fit: where it is decided which batch comes next, after a resume too."""
+"""Decides which training batch comes next, after a resume too."""
 
 from collections.abc import Callable
 from typing import Any, TypedDict
@@ -16,6 +16,8 @@ from .twins import is_stream, iterates_like_torch
 
 
 class FeedPosition(TypedDict):
+    """Is what a checkpoint stores of the training loaders, for each rank."""
+
     #: Batches handed to Lightning in this epoch.
     taken: int
     loaders: list[Position]
@@ -59,6 +61,7 @@ class Feed:
         return self._sources
 
     def _follow_epoch(self) -> list[Source]:
+        """Returns the sources, after starting them anew if the Trainer has begun another epoch."""
         sources = self.open()
         if self._epoch != self._trainer.current_epoch:
             self._epoch = self._trainer.current_epoch
@@ -97,7 +100,7 @@ class Feed:
         return None if batch is END else batch
 
     def position(self, is_epoch_over: bool) -> FeedPosition:
-        """``is_epoch_over`` says that no further batch will be asked for in this epoch."""
+        """Returns what :meth:`resume` needs. ``is_epoch_over`` says that this epoch will ask for no further batch."""
         sources = self.open() if is_epoch_over else self._follow_epoch()
         return FeedPosition(taken=self._taken, loaders=[source.position(not is_epoch_over) for source in sources])
 
@@ -114,9 +117,13 @@ class Feed:
         return sum(source.taken for source in self._sources if isinstance(source, StatefulSource))
 
     def resume(self, saved: FeedPosition | None, is_in_epoch: bool, is_divided_anew: bool) -> None:
-        """Puts each loader where it stood.
+        """Puts each loader where it stood, so that its next batch is the first that was not trained on.
 
-        With no saved position, or with other ranks or micro-batches, Lightning's count of batches gives the place.
+        Args:
+            saved: What :meth:`position` returned. Without it, Lightning's count of batches gives the position.
+            is_in_epoch: Whether the checkpoint is from the middle of an epoch. If not, the next epoch begins.
+            is_divided_anew: Whether the ranks or the accumulation have changed. The saved counts are then of other
+                batches, so Lightning's count gives the position too.
         """
         sources = self._follow_epoch()
         for source in sources:
@@ -127,15 +134,17 @@ class Feed:
             self._taken = saved["taken"] if is_in_epoch else 0
         else:
             earlier = saved["loaders"] if saved and len(saved["loaders"]) == len(sources) else [None] * len(sources)
-            positions = [self._by_count(source, own) for source, own in zip(sources, earlier, strict=True)]
+            positions = [self._position_by_count(source, old) for source, old in zip(sources, earlier, strict=True)]
         for source, position in zip(sources, positions, strict=True):
             source.resume(position, is_in_epoch and not self._trainer.is_last_batch)
         if not is_in_epoch:
             self._epoch = None
         self.loaders.set_position(self._taken)
 
-    def _by_count(self, source: Source, earlier: Position | None) -> Position:
-        cycle, taken = 0, self._taken
+    def _position_by_count(self, source: Source, earlier: Position | None) -> Position:
+        """Returns a loader's position after the batches that Lightning has counted in this epoch."""
+        cycle = 0
+        taken = self._taken
         if len(self._sources) > 1 and self.loaders.mode == "max_size_cycle" and hasattr(source.loader, "__len__"):
             cycle, taken = divmod(taken, len(source.loader))
         position = Position(cycle=cycle, taken=taken or None, has_ended=cycle > 0)

@@ -1,4 +1,7 @@
-"""A DataLoader over a map-style dataset, which is resumed by skipping indices and reads no earlier sample."""
+"""Resumes a DataLoader over a map-style dataset by skipping its sampler's indices, and reads no earlier sample.
+
+The batches are read by the loader's twin: a copy of it that takes its indices from here.
+"""
 
 from collections import deque
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""One training loader, read in passes that can be entered at any batch."""
+"""Wraps one training loader, so that it can go on from any batch.
+
+A pass is one iteration over the loader. An epoch has one pass, or several ("cycles") if Lightning repeats this loader
+beside a longer one.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -50,9 +54,11 @@ class Seeds:
     device: torch.device
 
     def shared(self, *place: object) -> int:
+        """Returns the seed for a sampler's order, which the ranks share if the user seeded them alike."""
         return seed_for(self.run_seed, self.loader_number, 0 if self.are_ranks_alike else self.rank, *place)
 
     def own(self, *place: object) -> int:
+        """Returns a seed that differs between ranks, as for augmentation."""
         return seed_for(self.run_seed, self.loader_number, "rank", self.rank, *place)
 
 
@@ -187,7 +193,7 @@ class Source:
 
 
 class SelfResumingSource(Source):
-    """A loader such as TrainLoader, whose batches are a function of their place."""
+    """Asks a loader such as TrainLoader, which computes its order, to begin at the saved batch."""
 
     loader: ResumesItself
 
