@@ -24,16 +24,21 @@ class Reseed(Callback, LoopHooks):
 
     def __init__(self) -> None:
         self._torch_seed: int | None = None
+        #: The seed as it was when the fit began. Hooks may call seed_everything later, which a resume would not repeat.
+        self._fit_seed: int | None = None
         #: Under manual optimization: the global step, and how many batches have begun since it last advanced.
         self._step = 0
         self._batches_in_step = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._fit_seed = None
         if torch.initial_seed() <= _LARGEST_TYPED_SEED:
             self._torch_seed = torch.initial_seed()
 
     @property
     def seed(self) -> int:
+        if self._fit_seed is not None:
+            return self._fit_seed
         return run_seed() if SEED_VARIABLE in os.environ else self._torch_seed or 0
 
     @property
@@ -47,6 +52,7 @@ class Reseed(Callback, LoopHooks):
         saved = checkpoint.get("callbacks", {}).get(self.state_key, {})
         if run_state(checkpoint):
             self._torch_seed = saved.get("torch_seed", 0)
+        self._fit_seed = self.seed
         self._step = saved.get("step", 0)
         self._batches_in_step = saved.get("batches_in_step", 0)
 

@@ -1,8 +1,8 @@
 """Small projects as people write them for a stock Trainer, and the checks that they hold under the rig."""
 
+import itertools
 import random
 import signal
-import tempfile
 from dataclasses import dataclass, field
 
 import lightning
@@ -16,6 +16,12 @@ from litrig.core import Stopped
 
 ROWS = torch.randn(18, 4, generator=torch.Generator().manual_seed(1))
 QUIET = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+_RUN_NUMBERS = itertools.count()
+
+
+def new_run_dir():
+    """Ranks that run the same test get the same names."""
+    return f"run{next(_RUN_NUMBERS)}"
 
 
 def noise():
@@ -97,6 +103,12 @@ class Net(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)]
 
 
+class Manual(Net):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.automatic_optimization = False
+
+
 def with_loader(make_loader):
     """A Net class that trains on ``make_loader()``."""
     return type("Net", (Net,), {"train_dataloader": lambda self: make_loader()})
@@ -174,7 +186,7 @@ class Project:
     def fit_in_pieces(self, stop_in, calls, crashes=False, **more):
         """Stops each start after so many calls of a hook, until the run ends. Also returns the number of stops."""
         trace = Trace(stop_in=stop_in, crashes=crashes)
-        run_dir = tempfile.mkdtemp(dir=".")
+        run_dir = new_run_dir()
         for starts in range(200):
             trace.calls_left = calls
             trainer = self.fit(run_dir, trace, **more)
@@ -185,13 +197,13 @@ class Project:
     def assert_resumes(self, every=1, in_validation=True, after_crashes=False):
         """Stopped after every batch, and in every validation, it goes through the same hooks to the same weights."""
         expected = Trace()
-        whole = self.fit(tempfile.mkdtemp(dir="."), expected)
+        whole = self.fit(new_run_dir(), expected)
         cut, trace, stops = self.fit_in_pieces("on_train_batch_end", every)
         assert stops, "It was never stopped."
         assert trace.events == expected.events
         assert_same_module(whole, cut)
         if in_validation:
-            cut, trace = self._stopped_once_in_each_validation()
+            cut, trace, _ = self.fit_stopped_in_each_validation()
             assert trace.events == expected.events
             assert_same_module(whole, cut)
         if after_crashes:
@@ -199,18 +211,20 @@ class Project:
             assert_same_module(whole, cut)
         return whole
 
-    def _stopped_once_in_each_validation(self):
+    def fit_stopped_in_each_validation(self):
         trace = Trace(stop_in="on_validation_batch_start", calls_left=1)
-        run_dir = tempfile.mkdtemp(dir=".")
+        run_dir = new_run_dir()
+        stops = 0
         while (trainer := self.fit(run_dir, trace)).interrupted:
+            stops += 1
             trace.calls_left = 1 + sum(trainer.num_val_batches)  # the one that was given up comes first
-        return trainer, trace
+        return trainer, trace, stops
 
     def assert_trains_as_stock(self, has_draws=False):
         """The same hooks at the same steps and rates and, where nothing is random, the same batches and weights."""
         ours, theirs = Trace(), Trace()
-        rig = self.fit(tempfile.mkdtemp(dir="."), ours)
-        stock = self.fit(tempfile.mkdtemp(dir="."), theirs, stock=True)
+        rig = self.fit(new_run_dir(), ours)
+        stock = self.fit(new_run_dir(), theirs, stock=True)
         if has_draws:
             assert [event[:3] for event in ours.events] == [event[:3] for event in theirs.events]
         else:

@@ -12,7 +12,7 @@ from .indexed import IndexedSource
 from .source import END, Position, Seeds, SelfResumingSource, Source
 from .stream_state import is_stateful
 from .streams import ReplayedSource, StatefulSource
-from .twins import is_stream, iterates_like_torch
+from .twins import holds_iterator, index_sampler, is_stream, iterates_like_torch
 
 
 class FeedPosition(TypedDict):
@@ -27,7 +27,7 @@ def source_class(loader: Any) -> type[Source]:
     """Picks the quickest exact way to resume a loader."""
     if isinstance(loader, ResumesItself):
         return SelfResumingSource
-    if isinstance(loader, DataLoader) and not is_stream(loader):
+    if isinstance(loader, DataLoader) and not is_stream(loader) and not holds_iterator(index_sampler(loader)):
         # torchdata's state has no worker's random draws, so its loader is better treated as the plain one that it is.
         is_torchdatas = type(loader).__module__.startswith("torchdata.") and not is_stateful(loader.dataset)
         if is_torchdatas or (iterates_like_torch(loader) and not is_stateful(loader)):

@@ -24,6 +24,8 @@ _DRAW_AT_ONCE = (
 class IndexedSource(Source):
     """Runs the user's sampler under a seed for the pass, and reads each batch under a seed for its place."""
 
+    enters_without_reading = True
+
     def __init__(self, loader: Any, seeds: Seeds) -> None:
         super().__init__(loader, seeds)
         self._indices = Indices()

@@ -13,8 +13,11 @@ from typing import Any, TypedDict
 import torch
 
 from ...core.protocols import ResumesItself
+from ...core.run.plain import is_generator
 from ..state.project import LARGEST_DATA_VALUE
+from ..state.survey import survey
 from ..state.tracker import Changes, Tracker
+from ..state.unsurveyed import outer_generators
 from ..state.values import fingerprint
 from .seeds import seed_for, seed_globals
 from .twins import shield_workers
@@ -65,6 +68,8 @@ class Seeds:
 class Source:
     """Keeps the position. A subclass says how a pass is begun, and how it is entered in the middle."""
 
+    enters_without_reading = False
+
     def __init__(self, loader: Any, seeds: Seeds) -> None:
         self.loader = loader
         self.seeds = seeds
@@ -77,7 +82,9 @@ class Source:
         self._batches: Iterator[Any] | None = None
         #: Batches that have been read and not yet taken, each with the stream's state before it.
         self._ahead: deque[tuple[Any, Any]] = deque()
-        self._tracker = Tracker(lambda: {} if isinstance(loader, ResumesItself) else {"loader": loader})
+        roots = {} if isinstance(loader, ResumesItself) else {"loader": loader}
+        roots["outer"] = outer_generators(survey(roots))
+        self._tracker = Tracker(lambda: roots)
         self._at_pass_start: Changes = {}
         self._unshield = shield_workers(loader)
 
@@ -171,6 +178,9 @@ class Source:
         before = self._fingerprints()
         self.enter_pass(saved)
         moved = {path for path, value in self._fingerprints().items() if before.get(path) != value}
+        # A generator may also have served another loader or the training step.
+        if self.enters_without_reading and not self.reads_ahead:
+            moved -= {path for path, one in saved["now"].items() if is_generator(one["value"])}
         self._tracker.apply({path: one for path, one in saved["now"].items() if path not in moved}, self.seeds.device)
 
     def rewind(self, changes: Changes | None = None) -> None:

@@ -17,7 +17,7 @@ from ..state.values import fingerprint
 from .seeds import seed_globals
 from .source import END, Position, Seeds, Source
 from .stream_state import FirstIndices, PickledStates, WorkerStates, forget_loaded_state, is_hugging_faces, is_stateful
-from .twins import Indices, index_sampler, iterates_like_torch, shield_workers, twin_of
+from .twins import Indices, holds_iterator, index_sampler, iterates_like_torch, shield_workers, twin_of
 
 _PROGRESS_SECONDS = 5.0
 
@@ -35,7 +35,8 @@ class ReplayedSource(Source):
         #: The epoch, the cycle and the number of reads of each pass, where earlier passes matter.
         self._passes: list[list[int]] = []
         # An iterator does not begin again, and a persistent worker's dataset may count the passes to shuffle them.
-        self._remembers_passes = isinstance(loader, Iterator) or (self._is_persistent and not is_hugging_faces(loader))
+        goes_on = isinstance(loader, Iterator) or (not is_stateful(loader) and holds_iterator(loader))
+        self._remembers_passes = goes_on or (self._is_persistent and not is_hugging_faces(loader))
 
     def open_pass(self) -> Iterator[Any]:
         self.seed_pass()

@@ -15,10 +15,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ...core.parallel.workers import obey_only, signals_blocked
 from ...core.run.plain import is_generator
+from ..state.structure import iterators_in
 from ..state.survey import survey
+from ..state.unsurveyed import outer_generators
 from .seeds import seed_for, seed_generator, seed_globals
 
 Undo = Callable[[], object]
+#: The worker's copy of its loader's collate_fn, which ``get_worker_info`` does not show.
+_in_this_worker: dict[str, object] = {}
 
 
 def iterates_like_torch(loader: object) -> bool:
@@ -80,8 +84,14 @@ def _arrive(indices: Any, seed: int) -> Any:
 def _own_generators() -> list[Any]:
     """Finds them in a worker, whose copies no checkpoint could reach."""
     worker = get_worker_info()
-    found = survey({"dataset": worker and worker.dataset}).values.values()
-    return [attribute.value for attribute in found if is_generator(attribute.value)]
+    found = survey({"dataset": worker and worker.dataset, **_in_this_worker})
+    held = [attribute.value for attribute in found.values.values() if is_generator(attribute.value)]
+    return [*held, *outer_generators(found).values()]
+
+
+def holds_iterator(part: object) -> bool:
+    """Returns whether a loader or a sampler keeps an iterator, which goes on from one pass to the next."""
+    return bool(iterators_in(survey({"part": part})))
 
 
 def shield_workers(loader: object, make_twin: Callable[[Any], DataLoader[Any]] | None = None) -> Undo | None:
@@ -96,7 +106,7 @@ def _start_shielded(loader: Any, make_twin: Callable[[Any], DataLoader[Any]] | N
     loader = make_twin(loader) if make_twin else loader
     own_set_up = loader.worker_init_fn
     context = loader.multiprocessing_context
-    loader.worker_init_fn = partial(_set_up_worker, os.getpid(), own_set_up)
+    loader.worker_init_fn = partial(_set_up_worker, os.getpid(), own_set_up, loader.collate_fn)
     try:
         with signals_blocked(context and context.get_start_method()):
             return type(loader)._get_iterator(loader)
@@ -104,8 +114,9 @@ def _start_shielded(loader: Any, make_twin: Callable[[Any], DataLoader[Any]] | N
         loader.worker_init_fn = own_set_up
 
 
-def _set_up_worker(parent: int, own_set_up: Callable[[int], None] | None, worker_id: int) -> None:
+def _set_up_worker(parent: int, own_set_up: Callable[[int], None] | None, collate: object, worker_id: int) -> None:
     obey_only(parent, worker_id)
+    _in_this_worker["collate_fn"] = collate
     if own_set_up is not None:
         own_set_up(worker_id)
 

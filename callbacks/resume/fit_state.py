@@ -27,6 +27,7 @@ from ..state.project import (
     SavedProject,
     callback_counters,
     carries_gradients,
+    epochs_to_rebuild,
     foreign_parts,
     is_foreign,
     with_own_hook,
@@ -52,6 +53,7 @@ class RankState(TypedDict, total=False):
     project: SavedProject
     optimizer_groups: list[list[list[str | None]]]
     late_weights: dict[str, torch.Tensor]
+    dropped_weights: list[str]
 
 
 class FitState(LoopHooks):
@@ -65,7 +67,7 @@ class FitState(LoopHooks):
         #: Whether the user's script has seeded all ranks alike.
         self.are_ranks_alike = True
         self._counters: dict[str, int] = {}
-        self._first_weights: set[str] = set()
+        self._first_weights: weights.FirstWeights | None = None
         self._made_in: dict[Split, int] = {}
         self._made_with: Changes = {}
         self._undo: list[Callable[[], object]] = []
@@ -84,16 +86,14 @@ class FitState(LoopHooks):
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         self._forget_checkpoint()
         self.project = None
-        self._first_weights = set(trainer.lightning_module.state_dict()) if foreign_parts(trainer) else set()
+        self._first_weights = weights.FirstWeights(trainer.lightning_module) if foreign_parts(trainer) else None
         self._counters = callback_counters(trainer)
         seeds = from_every_rank(trainer, torch.initial_seed())
         self.are_ranks_alike = len(set(seeds)) == 1
         run = run_state(checkpoint)
         if not run:
-            if internals.finders_of(trainer):
-                self.project = ProjectState(
-                    trainer, self._counters
-                )  # now, since a finder's hook comes before all others
+            if internals.finders_of(trainer):  # a finder's hook comes before all others
+                self.project = ProjectState(trainer, self._counters)
             return
         self._place = run["place"], run["epoch"]
         self._window_change = trainer.accumulate_grad_batches / run["settings"]["batch.accumulation"]
@@ -107,7 +107,7 @@ class FitState(LoopHooks):
             if internals.is_a(callback, "SpikeDetection"):
                 # Its load_state_dict raises an AttributeError. The project's state has all of it.
                 checkpoint["callbacks"].pop(callback.state_key, None)
-        if late := self._saved.get("late_weights"):
+        if late := [*self._saved.get("late_weights", ()), *self._saved.get("dropped_weights", ())]:
             for key in ("state_dict", "current_model_state"):
                 if key in checkpoint:
                     weights.hide_late_weights(checkpoint[key], trainer.lightning_module, late)
@@ -123,7 +123,7 @@ class FitState(LoopHooks):
         if "project" not in self._saved:
             _revive_optimizers(trainer, checkpoint)
             return
-        rebuilds = bool(self._saved["project"]["building_epochs"])
+        rebuilds = bool(epochs_to_rebuild(self._saved["project"]))
         start_hooks = with_own_hook(trainer, "on_fit_start", "on_train_start")
         if rebuilds or any(not internals.is_lightnings(type(part)) for part in start_hooks):
             # Hooks that are about to run again may initialize weights or set a rate, as if training were beginning.
@@ -223,6 +223,7 @@ class FitState(LoopHooks):
     def take_over_loaders(self, trainer: Trainer, loaders: Loaders) -> Feed:
         self.feed = Feed(trainer, loaders, lambda number: self._seeds(trainer, number))
         if self.project:
+            self.project.train_loaders_made()
             self.feed.open()  # before an epoch's start hooks change the datasets
         datamodule = internals.datamodule_of(trainer)
         if with_own_hook(trainer, *_TRANSFER_HOOKS) or is_foreign(datamodule):
@@ -290,7 +291,9 @@ class FitState(LoopHooks):
         if self.project:
             state["project"] = self.project.save()
             state["optimizer_groups"] = weights.optimizer_groups(trainer)
-            state["late_weights"] = weights.late_weights(module, self._first_weights)
+        if self.project and self._first_weights:
+            state["late_weights"] = self._first_weights.late(module)
+            state["dropped_weights"] = self._first_weights.dropped(module)
         return state
 
     def end_fit(self) -> None:
@@ -298,6 +301,7 @@ class FitState(LoopHooks):
             self._undo.pop()()
         self.project = None
         self.feed = None
+        self._first_weights = None
         self._made_in = {}
         self._made_with = {}
         self._forget_checkpoint()

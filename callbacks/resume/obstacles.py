@@ -1,6 +1,7 @@
 """Says, before the first step, what will keep a run from resuming exactly."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from lightning import Trainer
@@ -23,6 +24,15 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
         )
     if internals.validates_by_clock(trainer):
         yield "--trainer.val_check_interval is a time, so validations, and whatever they steer, come at other steps."
+    callbacks: list[Any] = internals.callbacks_of(trainer)
+    if any(internals.is_a(one, "Timer") and one.time_remaining() is not None for one in callbacks):
+        yield "A time limit may end it at another step. For equal weights end it by --trainer.max_steps."
+    # Its state_key is the only public place that has the interval.
+    if any(internals.is_a(one, "ModelCheckpoint") and "timedelta" in one.state_key for one in callbacks):
+        yield (
+            "A ModelCheckpoint has a train_time_interval, which each start counts anew. Training is the same, but its "
+            "files are of other steps. For equal files give it every_n_train_steps."
+        )
     if strategy.root_device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
         yield "Some CUDA kernels add in no fixed order. For equal weights give --trainer.deterministic true."
     elif strategy.root_device.type == "cuda" and torch.backends.cudnn.benchmark:

@@ -88,6 +88,8 @@ def assign(owner: Any, name: Any, value: Any) -> None:
         owner._buffers[name] = value
     elif isinstance(owner, nn.Module) and name in owner._parameters:
         owner._parameters[name] = value
+    elif isinstance(owner, nn.Module) and name in owner._modules:
+        owner._modules[name] = value
     elif not isinstance(owner, tuple):
         object.__setattr__(owner, name, value)
 
@@ -99,6 +101,11 @@ def remove(owner: Any, name: Any) -> None:
 
 def _package(value: object) -> str:
     return type(value).__module__.partition(".")[0]
+
+
+def _slots(kind: type) -> list[str]:
+    bases = [vars(base) for base in kind.__mro__ if vars(base).get("__slots__")]
+    return [name for members in bases for name, member in members.items() if inspect.ismemberdescriptor(member)]
 
 
 def _is_value(attribute: Attribute) -> bool:
@@ -130,6 +137,8 @@ def _parts(value: Any, own_packages: Collection[str], is_root: bool) -> Iterable
         return []
     is_users = not is_installed(type(value).__module__) or _package(value) in own_packages
     attributes = {name: item for name, item in getattr(value, "__dict__", {}).items() if name not in BOOKKEEPING}
+    if is_users:
+        attributes |= {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
     if isinstance(value, nn.Module):
         own = {name: item for name, item in attributes.items() if name not in _MODULE_INTERNALS}
         # DDP's first step leaves the class's own forward behind as an attribute, which changes nothing.
@@ -140,9 +149,8 @@ def _parts(value: Any, own_packages: Collection[str], is_root: bool) -> Iterable
     if isinstance(value, torch.optim.Optimizer):
         return [(name, item) for name, item in attributes.items() if name not in _OPTIMIZER_INTERNALS and is_data(item)]
     if isinstance(value, DataLoader):
-        return [
-            (name, item) for name, item in attributes.items() if name not in _LOADER_INTERNALS and "pl_" not in name
-        ]
+        # Lightning notes a loader's arguments under names such as __dataset.
+        return [one for one in attributes.items() if one[0] not in _LOADER_INTERNALS and not one[0].startswith("__")]
     if isinstance(value, Dataset) and not is_users and hasattr(value, "state_dict"):
         return [(name, attributes[name]) for name in _STREAM_ATTRIBUTES if name in attributes]
     if is_a(value, "Logger", "ProgressBar") or (_package(value) == "litrig" and not is_root):

@@ -8,7 +8,7 @@ import copy
 import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -98,8 +98,9 @@ def fingerprint(value: Any, depth: int = 0) -> Any:
         return fingerprint(to_plain(generator_state(value))[0])
     if depth <= _DEEPEST and isinstance(value, CONTAINERS):
         sample = _sample(value)
-        is_numbers = isinstance(value, list | tuple) and all(type(item) in (int, float, str) for item in sample)
-        whole = zlib.crc32(repr(value).encode()) if is_numbers and len(value) <= 1 << 14 else None
+        scalars = chain.from_iterable(sample) if isinstance(value, dict) else sample
+        is_flat = not isinstance(value, set | frozenset) and all(type(item) in SCALARS for item in scalars)
+        whole = zlib.crc32(repr(value).encode()) if is_flat and len(sample) < len(value) <= 1 << 14 else None
         return type(value).__name__, len(value), whole, *(fingerprint(item, depth + 1) for item in sample)
     if depth <= _DEEPEST and _is_rebuildable_record(value):
         return fingerprint(vars(value), depth + 1)

@@ -1,13 +1,16 @@
 """What Lightning's checkpoint lacks about weights and optimizers that training has rearranged."""
 
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.utils import prune
 
+from .survey import Survey
 from .values import is_ordinary_tensor
 
 _PRUNED = "_orig"
@@ -42,19 +45,39 @@ def regroup(trainer: Trainer, saved: list[list[list[str | None]]]) -> None:
             optimizer.param_groups[:] = [{**settings, "params": [weights[str(n)] for n in group]} for group in groups]
 
 
-def late_weights(module: LightningModule, first_names: Collection[str]) -> dict[str, Tensor]:
-    """Returns the entries of the state dict that training has added, such as a teacher network or pruning masks."""
-    return {name: value for name, value in module.state_dict().items() if name not in first_names}
+class FirstWeights:
+    """Remembers the entries of a module's state dict, to tell later which of them training has rearranged."""
+
+    def __init__(self, module: LightningModule) -> None:
+        state = module.state_dict(keep_vars=True)
+        self._names = set(state)
+        self._shapes = {name: value.shape for name, value in state.items() if is_ordinary_tensor(value)}
+        self._parameters = {name: weakref.ref(value) for name, value in state.items() if type(value) is Parameter}
+
+    def late(self, module: LightningModule) -> dict[str, Tensor]:
+        """Returns the entries that are new, replaced or of another shape, such as a teacher's or pruning masks."""
+        state = module.state_dict(keep_vars=True)
+        late = {name: value for name, value in state.items() if self._is_late(name, value)}
+        return {name: value.detach() if isinstance(value, Tensor) else value for name, value in late.items()}
+
+    def _is_late(self, name: str, value: Any) -> bool:
+        if name not in self._shapes or not is_ordinary_tensor(value):
+            return name not in self._names
+        is_replaced = name in self._parameters and type(value) is Parameter and self._parameters[name]() is not value
+        return is_replaced or value.shape != self._shapes[name]
+
+    def dropped(self, module: LightningModule) -> list[str]:
+        return sorted(self._names - set(module.state_dict()))
 
 
-def hide_late_weights(state: dict[str, Any], module: LightningModule, late: Collection[str]) -> None:
-    """Makes a saved state dict fit the module as it is before training."""
+def hide_late_weights(state: dict[str, Any], module: LightningModule, names: Collection[str]) -> None:
+    """Makes a saved state dict fit the module as it is before training. ``names`` are the late and dropped entries."""
     fresh = module.state_dict()
-    for name in late:
-        if name not in fresh:
+    for name in names:
+        if name in fresh:
+            state[name] = fresh[name]
+        else:
             state.pop(name, None)
-        if name.endswith(_PRUNED) and (unpruned := name.removesuffix(_PRUNED)) in fresh:
-            state.setdefault(unpruned, fresh[unpruned])
 
 
 def restore_late_weights(module: LightningModule, late: Mapping[str, Tensor]) -> list[str]:
@@ -64,7 +87,37 @@ def restore_late_weights(module: LightningModule, late: Mapping[str, Tensor]) ->
         if name.endswith(_PRUNED) and name not in present and name.removesuffix(_PRUNED) in present:
             layer, _, weight = name.removesuffix(_PRUNED).rpartition(".")
             prune.identity(module.get_submodule(layer), weight)
+    for name, value in module.state_dict(keep_vars=True).items():
+        if name in late and is_ordinary_tensor(value) and value.shape != late[name].shape:
+            value.data = value.new_empty(late[name].shape)
     return load_in_place(module, late)
+
+
+def shared_memory(found: Survey) -> dict[str, str]:
+    """Finds the effect of ``one.data = other.data``, after which training one parameter changes both."""
+    owners: dict[tuple[object, ...], str] = {}
+    shared = {}
+    for path, weight in _parameters(found).items():
+        owner = owners.setdefault(_memory(weight), path)
+        if owner != path:
+            shared[path] = owner
+    return shared
+
+
+def share_memory(found: Survey, shared: Mapping[str, str]) -> None:
+    weights = _parameters(found)
+    for path, owner in shared.items():
+        if path in weights and owner in weights:
+            weights[path].data = weights[owner].data
+
+
+def _parameters(found: Survey) -> dict[str, Tensor]:
+    values = {path: attribute.value for path, attribute in found.objects.items()}
+    return {path: value for path, value in values.items() if isinstance(value, Parameter) and value.data_ptr()}
+
+
+def _memory(weight: Tensor) -> tuple[object, ...]:
+    return weight.device, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
 
 
 def copy_weights(module: LightningModule) -> dict[str, Tensor]:

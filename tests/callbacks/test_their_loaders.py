@@ -19,6 +19,8 @@ from litrig.datamodules import TrainLoader
 from tests.projects import At
 from tests.stock import QUIET, ROWS, Net, Noisy, Project, Stream, Trace, assert_same_module, noise, with_loader
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
 
 def seeded():
     return torch.Generator().manual_seed(7)
@@ -48,6 +50,14 @@ class OwnGenerator(Noisy):
 
     def __getitem__(self, index):
         return self.rows[index] + self.generator.random()
+
+
+class Collator:
+    def __init__(self):
+        self.generator = np.random.default_rng(4)
+
+    def __call__(self, rows):
+        return torch.stack(rows) * self.generator.random()
 
 
 class SetUpInWorker(Noisy):
@@ -115,6 +125,7 @@ WITH_WORKERS = {
     "shuffled": lambda **workers: DataLoader(Noisy(), 4, shuffle=True, generator=seeded(), **workers),
     "batch sampler": lambda **workers: DataLoader(OwnGenerator(), batch_sampler=Buckets(), **workers),
     "set up": lambda **workers: DataLoader(SetUpInWorker(), 4, worker_init_fn=give_shift, **workers),
+    "collator": lambda **workers: DataLoader(ROWS, 4, collate_fn=Collator(), **workers),
     "stream": lambda **workers: DataLoader(Stream(), 4, **workers),
     "stream that counts": lambda **workers: DataLoader(CountsItsPasses(), 8, **workers),
 }
@@ -128,6 +139,7 @@ def test_a_loader_resumes_exactly_and_gives_the_steps_of_a_stock_trainer(kind):
         project.assert_trains_as_stock(has_draws=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", WITH_WORKERS)
 def test_a_loader_with_workers_resumes_exactly(kind, persistent):
@@ -217,7 +229,9 @@ def test_reloaded_loaders_are_made_as_they_were(every):
     Project(Curriculum, lambda: {"max_epochs": 4, "reload_dataloaders_every_n_epochs": every}).assert_resumes()
 
 
-@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize(
+    "workers", [{}, slow({"num_workers": 1}), slow({"num_workers": 1, "persistent_workers": True})]
+)
 def test_what_hooks_change_in_a_dataset_or_a_sampler_is_kept(workers):
     class Scaled(Noisy):
         scale = 1.0
@@ -260,6 +274,7 @@ def test_a_step_that_takes_the_iterator_resumes():
     assert_same_module(fit("whole"), fit("run"))
 
 
+@pytest.mark.slow
 def test_random_validation_in_persistent_workers_steers_the_same():
     class Validated(Curriculum):
         def val_dataloader(self):
@@ -299,6 +314,7 @@ def test_train_loaders_under_a_stock_trainer():
     assert not torch.equal(*alone, *alone)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only there can a worker tell who sent a signal")
 def test_workers_outlive_a_sigterm_of_their_own():
     class Signalled(Noisy):

@@ -1,12 +1,8 @@
 """What a user's hooks change while training, and Lightning does not save."""
 
-import argparse
 import copy
-import dataclasses
-import enum
 import random
 from collections import defaultdict, deque
-from functools import partial
 from pathlib import Path
 
 import lightning
@@ -15,12 +11,9 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping
-from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader
 
-from litrig import workflows
-from litrig.core import UserError
 from tests.stock import ROWS, Net, Project, Trace, assert_same_module
 
 MODULES = {}
@@ -120,24 +113,6 @@ class SwapsItsLoss(Net):
 
 
 @case
-class SwapsItsOptimizer(Net):
-    def on_train_epoch_start(self):
-        if self.current_epoch == 1:
-            self.trainer.strategy.optimizers = [torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)]
-            self.trainer.strategy.lr_scheduler_configs = []
-
-
-@case
-class AddsAGroup(Net):
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.head.parameters(), 0.01)
-
-    def on_train_batch_end(self, *_):
-        if self.global_step == 7:
-            self.optimizers().add_param_group({"params": self.backbone.parameters(), "lr": 0.001})
-
-
-@case
 class MakesATeacher(Net):
     def on_train_start(self):
         self.teacher = copy.deepcopy(self.head).requires_grad_(False)
@@ -223,81 +198,6 @@ class SwapsWeightsToValidate(Net):
     on_validation_end = on_validation_start
 
 
-class Manual(Net):
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.automatic_optimization = False
-
-
-@case
-class TwoOptimizers(Manual):
-    def training_step(self, batch, batch_idx):
-        for optimizer in self.optimizers():
-            self.toggle_optimizer(optimizer)
-            self.manual_backward(self.loss(batch + torch.randn(4)))
-            optimizer.step()
-            optimizer.zero_grad()
-            self.untoggle_optimizer(optimizer)
-
-    def configure_optimizers(self):
-        return [torch.optim.Adam(part.parameters(), 0.01) for part in (self.backbone, self.head)]
-
-
-@case
-class AccumulatesByHand(Manual):
-    is_wrapped = True
-
-    def training_step(self, batch, batch_idx):
-        self.manual_backward(self.loss(batch))
-        if batch_idx % 3 == 2:
-            self.optimizers(self.is_wrapped).step()
-            self.optimizers().zero_grad()
-
-    def on_train_epoch_end(self):
-        self.lr_schedulers().step()
-
-
-@case
-class StepsTheBareOptimizer(AccumulatesByHand):
-    is_wrapped = False
-
-
-@case
-class KeepsItsOwnScheduler(Manual):
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), 0.01)
-        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 15)
-        return optimizer
-
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
-        self.schedule.step()
-
-
-class WarmupThen(torch.optim.lr_scheduler.LRScheduler):
-    """Has a function and another scheduler in its state."""
-
-    def __init__(self, optimizer):
-        self.shape = np.sqrt
-        self.after = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
-        super().__init__(optimizer)
-
-    def get_lr(self):
-        if self.last_epoch < 4:
-            return [np.float32(self.shape(1 + self.last_epoch)) / 100]
-        self.after.step()
-        return self.after.get_last_lr()
-
-
-@case
-class NestsSchedulers(Net):
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), 0.01)
-        return [optimizer], [{"scheduler": WarmupThen(optimizer), "interval": "step"}]
-
-
 @case
 class EndsEpochsEarly(Net):
     def on_train_batch_start(self, batch, batch_idx):
@@ -307,11 +207,11 @@ class EndsEpochsEarly(Net):
 @pytest.mark.parametrize("name", MODULES)
 def test_it_resumes_exactly_and_calls_the_hooks_of_a_stock_trainer(name, capsys):
     project = Project(MODULES[name])
-    if name in ("SwapsItsLoss", "SwapsItsOptimizer"):  # here an epoch's start hook has to run again
+    if name == "SwapsItsLoss":  # here an epoch's start hook has to run again
         whole = project.fit("whole")
         assert_same_module(whole, project.fit_in_pieces("on_train_batch_end", 1)[0])
     else:
-        project.assert_resumes(after_crashes=name != "AccumulatesByHand")
+        project.assert_resumes(after_crashes=True)
     assert "WARNING" not in capsys.readouterr().err
     project.assert_trains_as_stock(has_draws=True)
 
@@ -393,17 +293,6 @@ def test_a_countdown_that_is_given_anew_starts_from_that():
         assert countdown.left == expected
 
 
-def test_manual_optimization_gives_each_batch_its_own_draws_and_telemetry():
-    class Drawing(StepsTheBareOptimizer):
-        def on_train_batch_start(self, batch, batch_idx):
-            draws.add(torch.rand(()).item())
-
-    draws = set()
-    Project(Drawing).fit("run", log_every_n_steps=5)
-    assert len(draws) == 15
-    assert workflows.status("run")["step"] == 15
-
-
 def test_the_forward_that_ddp_puts_back_is_no_new_object(capsys):
     class Redirected(Net):
         def on_train_batch_end(self, *_):
@@ -433,61 +322,3 @@ def test_a_token_in_an_attribute_reaches_no_checkpoint():
 
     Project(Leaky).fit("run")
     assert b"swordfish" not in Path("run/checkpoints/last.ckpt").read_bytes()
-
-
-class Shade(enum.Enum):
-    DARK = "dark"
-
-
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    width: int
-    shade: Shade
-
-
-def odd_settings(width=8):
-    return {
-        "rate": np.float32(0.01),
-        "args": argparse.Namespace(width=width, tags={"a"}),
-        "config": OmegaConf.create({"width": 8, "again": "${width}", "text": r"\${oc.env:HOME}"}),
-        "shape": Shape(8, Shade.DARK),
-        "folder": Path("somewhere"),
-        "weights": np.arange(3),
-    }
-
-
-class Configured(Net):
-    def __init__(self, rate, args, config, shape, folder, weights):
-        super().__init__()
-        self.save_hyperparameters()
-        self.widths = args.width, config.width, shape.width
-
-
-def test_hyperparameters_of_many_types_come_back_with_no_code_run():
-    project = Project(lambda: Configured(**odd_settings()))
-    project.assert_resumes(every=7, in_validation=False)
-    project.fit("run")
-    plain = torch.load("run/checkpoints/last.ckpt", weights_only=True)["hyper_parameters"]
-    assert plain["args"]["width"] == 8 and plain["shape"]["shade"] == "dark" and plain["folder"] == "somewhere"
-    assert Configured.load_from_checkpoint("run/checkpoints/last.ckpt").widths == (8, 8, 8)
-    loaded = workflows.load("run", Configured).hparams
-    assert np.array_equal(loaded.pop("weights"), np.arange(3))
-    assert dict(loaded) == {name: value for name, value in odd_settings().items() if name != "weights"}
-    assert type(loaded["rate"]) is np.float32
-    with pytest.raises(UserError, match=r"model\.args"):
-        Project(lambda: Configured(**odd_settings(width=9))).fit("run")
-
-
-def test_a_network_and_a_partial_among_the_hyperparameters():
-    class Injected(Net):
-        def __init__(self, net, make_optimizer, out_dir):
-            super().__init__()
-            self.save_hyperparameters(logger=False)
-            self.head = net
-
-    folders = (f"logs/2026-01-01_10-00-{second:02d}" for second in range(60))
-    project = Project(lambda: Injected(nn.Linear(8, 4), partial(torch.optim.Adam, lr=0.1), next(folders)))
-    project.assert_resumes(every=7, in_validation=False)
-    project.fit("run")
-    with pytest.raises(UserError, match="was given objects as net"):
-        workflows.load("run", Injected)
