@@ -178,6 +178,7 @@ def test_other_habits_pass(forked, command, options, said):
     verdict = workflows.check(command, **options)
     assert verdict, verdict
     assert said in str(verdict)
+    assert not (command.startswith("litrig") and verdict.warnings)
     assert not list(Path().iterdir())
 
 

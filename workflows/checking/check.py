@@ -130,7 +130,7 @@ class _Trial:
         if result.halt:
             return result
         if result.exit_status != 0:
-            raise UserError(f"With no stop or kill, the command {self._failure(result)}")
+            raise UserError(f"Nothing was compared: even unbroken, the command {self._failure(result)}")
         require(result.records, f"The command ended without a fit, so nothing was compared. {_ONE_LINE}, and call fit.")
         raise UserError(f"The command ended before the end of fit {self._plan.fits}. Give a lower --fits or --steps.")
 

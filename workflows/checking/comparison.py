@@ -45,7 +45,7 @@ _UNRESUMABLE_CURES = {
         "rate from trainer.global_step."
     ),
     "attribute": (
-        "It is not restored, or is set from something that is not, such as a global, a closure or an iterator. "
+        "That attribute is not restored, or is set from a global, a closure or an iterator, which are not. "
         "Compute it from trainer.global_step, or save its source in on_save_checkpoint and on_load_checkpoint."
     ),
     "first weights": "The checkpoint lacks them, or a hook changes them on each start. Do that only at global_step 0.",
@@ -162,6 +162,6 @@ def explanation(found: Sequence[Difference], is_resumed: bool, closed: Mapping[s
         lines.append(f"Then, {proof.when}: {proof.what}.")
     if closed and first.kind != "place" and (first.kind, first.record.moment) != ("weights", "before"):
         suspects = _some([f"{path} ({kind})" for path, kind in closed.items()])
-        lines.append(f"litrig neither seeds nor saves the insides of {suspects}.")
+        lines.append(f"A possible cause: litrig neither seeds nor saves the insides of {suspects}.")
     cures = [one.cure(is_resumed) for one in (first, proof) if one is first or proof.record is first.record]
     return [*lines, *(f"Likely cure: {cure}" for cure in dict.fromkeys(cures))]

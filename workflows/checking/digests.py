@@ -18,6 +18,7 @@ from ...core import lightning_internals as internals
 
 Digests = dict[str, str]
 _DEEPEST = 8
+_ABSENT = object()
 
 
 def digest(value: Any, depth: int = 0) -> str:
@@ -155,7 +156,9 @@ def of_attributes(trainer: Trainer) -> Digests:
     found = {"trainer.accumulate_grad_batches": repr(trainer.accumulate_grad_batches)}
     for path, attribute in survey(_users_objects(trainer), weights).values.items():
         value = attribute.value
-        if id(value) not in weights:
+        # The sanity check, which a resume skips, may have set an attribute to its class's default.
+        is_default = getattr(type(attribute.owner), str(attribute.name), _ABSENT) is value
+        if id(value) not in weights and not is_default:
             is_number = (
                 value is None or isinstance(value, int | float) or (isinstance(value, Tensor) and not value.ndim)
             )
