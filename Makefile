@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo lint test test-full test-hub test-gpu
+.PHONY: install demo lint test test-full test-hub test-cloud test-gpu
 
 install: $(INSTALLED)
 
@@ -29,10 +29,17 @@ test: lint
 	$(BIN)/pytest -n 2
 
 test-full: test
-	$(BIN)/pytest -n 2 -m "slow and not hub and not gpu"
+	$(BIN)/pytest -n 2 -m "slow and not hub and not gpu and not cloud"
 
 test-hub: install
 	$(BIN)/pytest -m hub
+
+# In a folder of their own, because s3fs needs an older botocore than the boto3 of the dev extra does.
+.venv/cloud: | install
+	$(BIN)/python -m pip install --constraint constraints.txt --target $@ s3fs gcsfs gcp-storage-emulator
+
+test-cloud: .venv/cloud
+	PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" PYTHONPATH="$(CURDIR)/.venv/cloud" $(BIN)/pytest -m cloud
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

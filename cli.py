@@ -83,7 +83,7 @@ def add_verb(verbs: Verbs, name: str, summary: str) -> Parser:
 
 
 def add_trained_model(verb: Parser) -> None:
-    verb.add_argument("run", metavar="RUN", help="a run folder, a checkpoint file, an export, or hf://OWNER/REPO[/RUN]")
+    verb.add_argument("run", metavar="RUN", help="a run folder, a checkpoint file, an export, or a backup's URL")
     verb.add_argument("--model", metavar="MODULE.CLASS", help="your own model's class, if RUN is no local run folder")
 
 
@@ -274,7 +274,7 @@ def run_export(**options: Any) -> None:
 
 def add_status(verbs: Verbs) -> None:
     status = add_verb(verbs, "status", "say how runs are doing; exits with 1 if any is dead, stuck or failed")
-    status.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, a folder of them, or hf://OWNER/REPO/RUN")
+    status.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, a folder of them, or a backup's URL")
     status.add_argument("--json", action="store_true", default=False, help="print a JSON object, or a list of them")
     status.set_defaults(run_verb=run_status)
 

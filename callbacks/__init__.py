@@ -1,5 +1,6 @@
 """The rig's callbacks. Each serves any LightningModule; ``litrig.workflows.trainer`` attaches them all, in order."""
 
+from .backup_sync import BackupSync
 from .checkpoint_io import AtomicCheckpointIO
 from .checkpointing import Checkpointing
 from .early_stop import EarlyStop
@@ -16,6 +17,7 @@ from .wandb_run import WandbRun
 __all__ = [
     "EMA",
     "AtomicCheckpointIO",
+    "BackupSync",
     "Checkpointing",
     "EarlyStop",
     "Heartbeat",

@@ -16,7 +16,9 @@ from typing import Literal
 Spelling = Literal["flags", "sections", "arguments"]
 
 #: The parts of a config, whose options are written ``--section.name``.
-SECTIONS = frozenset({"model", "data", "trainer", "checkpoint", "hub", "wandb", "heartbeat", "ema", "early_stopping"})
+SECTIONS = frozenset(
+    {"model", "data", "trainer", "checkpoint", "backup", "hub", "wandb", "heartbeat", "ema", "early_stopping"}
+)
 #: The other flags that have an argument of the same name in Python. A test keeps this in step with the verbs.
 FLAGS = SECTIONS | {
     *("config", "run_dir", "ckpt_path", "init_from", "shape_from_init", "allow_changes", "seed_everything", "out"),

@@ -24,7 +24,10 @@ def isolated(monkeypatch, tmp_path, request):
     for name in ("HF_REPO_ID", "HF_TOKEN", "WANDB_API_KEY", "PL_GLOBAL_SEED"):
         os.environ.pop(name, None)
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+    # Or the cloud clients would ask their providers' metadata addresses.
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="1")
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "downloads"))
     monkeypatch.setattr(rank_zero_only, "rank", 0)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
@@ -63,9 +66,9 @@ def litrig(capsys):
 
 
 @pytest.fixture
-def hub(monkeypatch, isolated):
+def hub(monkeypatch, isolated, tmp_path):
     server = FakeHub()
-    os.environ.update(server.env)
+    os.environ.update(server.env, HF_XET_CACHE=str(tmp_path / "xet"))
     point_hub_client_at(server.url, monkeypatch.setattr)
     yield server
     server.close()

@@ -13,18 +13,25 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["litrig.cli", "litrig.workflows.command.lightning_verbs", "litrig.lit_models", "torch._dynamo"]
-)
 
 
-def point_hub_client_at(url, setattr=setattr):
+def preload(*modules):
+    """Has effect only before the first command."""
+    ours = ["litrig.cli", "litrig.workflows.command.lightning_verbs", "litrig.lit_models"]
+    _FORKS.set_forkserver_preload([*ours, "torch._dynamo", *modules])
+
+
+preload()
+
+
+def point_hub_client_at(url, setattr=setattr, xet=False):
     """The client reads HF_ENDPOINT once, when it is imported."""
     from huggingface_hub import constants
 
     setattr(constants, "ENDPOINT", url)
     setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-    setattr(constants, "HF_HUB_DISABLE_XET", True)
+    setattr(constants, "HF_HUB_DISABLE_XET", not xet)
+    setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
 
 
 def _child(target, args, env, output):
@@ -40,7 +47,7 @@ def _child(target, args, env, output):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     if "HF_ENDPOINT" in env:
-        point_hub_client_at(env["HF_ENDPOINT"])
+        point_hub_client_at(env["HF_ENDPOINT"], xet=env.get("HF_HUB_DISABLE_XET") == "0")
     # What Lightning's launcher runs for the other ranks.
     sys.argv = [str(ROOT / "cli.py"), *args]
     sys.modules["__main__"].__spec__ = None

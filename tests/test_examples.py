@@ -28,7 +28,7 @@ def test_the_notebook(tmp_path):
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs)
-    assert all(text in printed for text in ("Interrupted, and saved", "Resuming at step 200", "The return statement"))
+    assert all(text in printed for text in ("Interrupted, and saved", "Pulling step 200", "The return statement"))
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert [row["step"] for row in telemetry("runs/notebook")] == list(range(10, 401, 10))
 

@@ -33,6 +33,7 @@ OTHER_PRIVATE_NAMES = {
     *("_iterator", "_get_iterator", "_version"),  # of torch's loaders and tensors
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),  # of torch's modules
     *("_non_persistent_buffers_set", "_foreach_norm", "_foreach_copy_"),
+    *("_upload_mode", "_is_uploaded"),  # of the Hub client's commit operations
 }
 #: These import litrig's own modules, Lightning's two packages, and classes that have been checked.
 IMPORT_BY_NAME = ("core/lazy.py", INTERNALS, "core/run/classes.py")

@@ -1,1 +1,1 @@
-"""Uploads a run to the Hub, and pulls it back."""
+"""Uploads a run to a store, and pulls it back. ``core/stores`` has the stores."""

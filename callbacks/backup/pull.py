@@ -1,53 +1,56 @@
-"""Before the first step: check the repository, and bring the run back if the Hub has more of it."""
+"""Before the first step: checks the store, and brings the run back if the store has more of it."""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ...core import stop
 from ...core.errors import RunError, Stopped, UserError, require
-from ...core.files import PARTIAL
-from ...core.hub import BEST, LAST, CorruptDownload, HubFolder, is_refusal, reason, status_code
+from ...core.files import PARTIAL, atomic_copy
 from ...core.messages import say, warn
-from ...core.run.checkpoint import run_state
+from ...core.run.checkpoint import Checkpoint, run_state
 from ...core.run.folder import RunFolder
 from ...core.run.reading import read_checkpoint
+from ...core.stores.errors import CannotKeep, Damaged, is_refusal, reason
+from ...core.stores.store import BEST, LAST, Generation, Manifest, Store, generations
 from ..resume import checkpoint_files as files
 
 T = TypeVar("T")
-_TRIES = 4
+#: A file that arrives damaged this many times is damaged in the store, and not on the way.
+_TRIES = 3
 
 
 class Unreachable(RunError):
     pass
 
 
-def position(checkpoint: dict[str, Any]) -> list[int]:
+def position(checkpoint: Checkpoint) -> list[int]:
     """Orders a run's checkpoints. One made after a deliberate change is later, even if the run went back for it."""
     return [len(run_state(checkpoint).get("changes", [])), checkpoint["global_step"]]
 
 
-def patiently(hub: HubFolder, call: Callable[[], T], seconds: float) -> T:
-    """Retry through an outage of up to ``seconds``. A refusal is the user's to mend."""
-    deadline, pause = None, 0.25
+def patiently(store: Store, call: Callable[[], T], seconds: float, progress: Callable[[], int] = int) -> T:
+    """Retries through an outage of up to ``seconds``, counted anew at each record of ``progress()``."""
+    deadline = None
+    furthest = progress()
+    pause = 0.25
     while True:
         try:
             return call()
-        except UserError:
+        except (UserError, CannotKeep):
             raise
         except Exception as error:
             if is_refusal(error):
-                raise UserError(
-                    f"The Hub refused {hub.repo_id} ({reason(error)}). Check --hub.repo_id, and that HF_TOKEN "
-                    "is a token that may write to it."
-                ) from error
+                raise UserError(f"{store.home} refused the backup ({reason(error)}). {store.advice}") from error
             if deadline is None:
+                say(f"Trouble with {store} ({reason(error)}). Trying again for {seconds:g} s.")
+            if deadline is None or progress() > furthest:
                 deadline = time.monotonic() + seconds
-                say(f"Trouble with {hub} ({reason(error)}). Trying again for {seconds:g} s.")
+                furthest = progress()
             if time.monotonic() >= deadline:
                 raise Unreachable(
-                    f"Cannot get the run from {hub} ({reason(error)}), and there is no checkpoint here. litrig will "
+                    f"Cannot get the run from {store} ({reason(error)}), and there is no checkpoint here. litrig will "
                     "not start afresh when a backup may exist. Run the same command again later."
                 ) from error
         if stop.received:
@@ -56,90 +59,116 @@ def patiently(hub: HubFolder, call: Callable[[], T], seconds: float) -> T:
         pause = min(2 * pause, 4)
 
 
-def read_remote(hub: HubFolder) -> tuple[str | None, dict[str, Any] | None]:
-    """The repository's commit and the run's manifest there; None for what the Hub says does not exist."""
-    try:
-        revision = hub.head().sha
-    except Exception as error:
-        if status_code(error) == 404 and type(error).__name__ == "RepositoryNotFoundError":
-            return None, None
-        raise
-    return revision, hub.manifest(revision)
+def open_store(store: Store, allow_public: bool) -> Manifest | None:
+    """Checks that this run may be written to the store, and returns the manifest there."""
+    store.open(allow_public)
+    manifest = store.manifest()
+    if manifest is None and not store.is_empty():
+        late = "" if store.is_atomic else " If they are, the store may still be syncing: try again later."
+        raise UserError(
+            f"{store} has files that are not this run's. Give --run_dir another name, or use another "
+            f"{store.option}.{late}"
+        )
+    return manifest
 
 
-def open_repository(hub: HubFolder, allow_public: bool) -> tuple[str, dict[str, Any] | None]:
-    """Make the repository if need be, and check that this run may be written to it."""
-    hub.api.create_repo(hub.repo_id, private=True, exist_ok=True)
-    hub.api.auth_check(hub.repo_id, write=True)
-    head = hub.head()
-    require(
-        head.private or allow_public,
-        f"{hub.repo_id} is public, so anyone could read this run's weights, config and log. "
-        "Give --hub.allow_public true if you mean that, or name a private or new repository.",
-    )
-    manifest = hub.manifest(head.sha)
-    require(
-        manifest or not hub.exists(head.sha),
-        f"{hub} has files that are not this run's. Give --run_dir another name, or use another --hub.repo_id.",
-    )
-    return head.sha, manifest
-
-
-def require_same_run(hub: HubFolder, run: RunFolder, manifest: dict[str, Any]) -> None:
+def require_same_run(store: Store, run: RunFolder, manifest: Manifest) -> None:
     require(
         manifest["run_id"] == run.run_id(),
-        f"{hub} belongs to another run (id {manifest['run_id']}; the one in {run} is {run.run_id()}). "
-        "Rename the run folder, or use another --hub.repo_id.",
+        f"{store} belongs to another run (id {manifest['run_id']}; the one in {run} is {run.run_id()}). "
+        f"Rename the run folder, or use another {store.option}.",
     )
 
 
-def pull_if_later(hub: HubFolder, run: RunFolder, revision: str, manifest: dict[str, Any]) -> None:
-    if not run.all_checkpoints():
-        run.set_run_id(manifest["run_id"])
-    require_same_run(hub, run, manifest)
-    remote = manifest["files"]
-    if LAST not in remote:
-        return
-    try:
-        files.repair_last(run)
-        has_whole = run.last.exists()
-    except UserError:  # none opens: the Hub's is then the only one
-        has_whole = False
-    local = position(read_checkpoint(run.last)) if has_whole else None
-    if local is not None and local >= manifest["position"]:
-        return
-    step = manifest["position"][1]
-    say(f"Pulling step {step} from {hub}.")
-    incoming = run.checkpoints / f".pulled{PARTIAL}"
-    hub.download(LAST, revision, remote[LAST], incoming)
-    # By our own list of names, so that a manifest cannot name a path outside the run folder.
-    # Not config.yaml, which counts as the user's own command and may name classes to import. A fit writes it anew.
-    names = [BEST, run.telemetry.name, *([run.log.name] if local is None else [])]
-    staged = {name: run.checkpoints / f".pulled-{Path(name).name}{PARTIAL}" for name in names if name in remote}
-    staged = {name: path for name, path in staged.items() if _fetched(hub, name, revision, remote[name], path)}
-
-    if local is None and run.last.exists():
-        warn(f"{run.last.name} in {run} is damaged. The one from the Hub takes its place.")
-        files.set_damaged_aside(run)
-    if local is not None and local[1] > step:
-        files.abandon_after(run, step)
-    if run.log.name in staged and run.log.exists():
-        with staged[run.log.name].open("ab") as log:
-            log.write(run.log.read_bytes())
-    for name, path in staged.items():
-        path.replace(run.root / name)
-    # Last of all: a kill before this line leaves a folder that pulls again.
-    files.install(run, incoming, local[1] if local else None)
+def bytes_pulled(run: RunFolder) -> int:
+    return sum(path.stat().st_size for path in run.checkpoints.glob(f".pulled-*{PARTIAL}"))
 
 
-def _fetched(hub: HubFolder, name: str, revision: str, sha256: str, target: Path) -> bool:
-    """A run can go on without any file but last.ckpt, so one that was edited or deleted on the Hub is left there."""
-    for _ in range(_TRIES):
+class Pull:
+    """Brings a later generation into the run folder. After an outage, the next try goes on with its downloads."""
+
+    def __init__(self, store: Store, run: RunFolder) -> None:
+        self.store = store
+        self.run = run
+        #: By hash: the file that has arrived, or why it cannot.
+        self._fetched: dict[str, Path | Damaged] = {}
+
+    def if_later(self, manifest: Manifest) -> None:
+        if not self.run.all_checkpoints():
+            self.run.set_run_id(manifest["run_id"])
+        require_same_run(self.store, self.run, manifest)
+        offered = generations(manifest)
+        if not offered:
+            return
+        local = self._local_position()
+        later = [generation for generation in offered if local is None or generation["position"] > local]
+        if not later:
+            return
+        say(f"Pulling step {later[0]['position'][1]} from {self.store}.")
+        # Not config.yaml, which counts as the user's own command and may name classes to import. A fit writes it anew.
+        names = [LAST, BEST, self.run.telemetry.name, *([self.run.log.name] if local is None else [])]
+        chosen = self._choose(later, names)
+        if chosen is None and len(later) == len(offered):
+            raise Damaged(self._problem(later[0], [LAST]))
+        if chosen is not later[0]:
+            step = chosen["position"][1] if chosen else local and local[1]
+            warn(f"{self._problem(later[0], names)}; it may not have been synced. Falling back to step {step}.")
+            self.store.damaged.add(later[0]["files"][LAST])
+        if chosen:
+            self._install(chosen, names, local)
+        self.store.damaged.update(sha256 for sha256, found in self._fetched.items() if isinstance(found, Damaged))
+
+    def _local_position(self) -> list[int] | None:
         try:
-            hub.download(name, revision, sha256, target)
-            return True
-        except Exception as error:
-            if not isinstance(error, CorruptDownload) and status_code(error) != 404:
-                raise
-    warn(f"{hub}/{name} is missing or has changed since it was uploaded. The run goes on without it.")
-    return False
+            files.repair_last(self.run)
+        except UserError:  # none opens: the store's is then the only one
+            return None
+        return position(read_checkpoint(self.run.last)) if self.run.last.exists() else None
+
+    def _choose(self, offered: list[Generation], names: list[str]) -> Generation | None:
+        """Prefers a whole generation. But a run can go on without any file except its last checkpoint."""
+        whole = (generation for generation in offered if not self._problem(generation, names))
+        usable = (generation for generation in offered if not self._problem(generation, [LAST]))
+        return next(whole, None) or next(usable, None)
+
+    def _problem(self, generation: Generation, names: list[str]) -> Damaged | None:
+        """Downloads those of the files that the generation has, up to the first that is damaged."""
+        found = (self._fetch(name, generation["files"][name]) for name in names if name in generation["files"])
+        return next((outcome for outcome in found if isinstance(outcome, Damaged)), None)
+
+    def _fetch(self, name: str, sha256: str) -> Path | Damaged:
+        if sha256 not in self._fetched:
+            path = self.run.checkpoints / f".pulled-{sha256[:16]}{PARTIAL}"
+            for _ in range(_TRIES):
+                try:
+                    self.store.download(name, sha256, path)
+                    self._fetched[sha256] = path
+                    break
+                except Damaged as error:
+                    self._fetched[sha256] = error
+        return self._fetched[sha256]
+
+    def _install(self, generation: Generation, names: list[str], local: list[int] | None) -> None:
+        run = self.run
+        step = generation["position"][1]
+        # By our own list of names, so that a manifest cannot name a path outside the run folder.
+        found = {name: self._fetch(name, generation["files"][name]) for name in names if name in generation["files"]}
+        arrived = {name: path for name, path in found.items() if isinstance(path, Path)}
+        for name in found.keys() - arrived.keys():
+            warn(f"{self.store}/{name} is missing or has changed since it was uploaded. The run goes on without it.")
+        last = arrived.pop(LAST)
+        if local is None and run.last.exists():
+            warn(f"{run.last.name} in {run} is damaged. The one from {self.store.title} takes its place.")
+            files.set_damaged_aside(run)
+        if local is not None and local[1] > step:
+            files.abandon_after(run, step)
+        if run.log.name in arrived and run.log.exists():
+            with arrived[run.log.name].open("ab") as log:
+                log.write(run.log.read_bytes())
+        for name, path in arrived.items():
+            if path == last:
+                atomic_copy(path, run.root / name)
+            else:
+                path.replace(run.root / name)
+        # Last of all: a kill before this line leaves a folder that pulls again.
+        files.install(run, last, local[1] if local else None)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -40,6 +41,25 @@ def _new_gloo_group(_world: object) -> Any:
     return dist.new_group(backend="gloo")
 
 
+@lru_cache(1)
+def _new_patient_group(_world: object) -> Any:
+    import torch.distributed as dist
+
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
+def wait_for_rank_zero(trainer: "Trainer") -> None:
+    """Is a barrier without DDP's timeout, for a long transfer. It still fails at once if a rank dies.
+
+    The ranks must reach its first call together.
+    """
+    if not _is_alone and trainer.world_size > 1:
+        import torch
+        import torch.distributed as dist
+
+        dist.all_reduce(torch.zeros(1), group=_new_patient_group(dist.group.WORLD))
+
+
 def largest_over_ranks(trainer: "Trainer", *values: int) -> list[int]:
     """Returns, for each of the values, the largest that any rank gave."""
     if _is_alone or trainer.world_size == 1:
@@ -75,16 +95,20 @@ def gather_on_rank_zero(trainer: "Trainer", value: Any) -> list[Any]:
     return values or []
 
 
-def on_rank_zero(trainer: "Trainer", work: Callable[[], T]) -> T:
+def on_rank_zero(trainer: "Trainer", work: Callable[[], T], may_be_long: bool = False) -> T:
     """Runs ``work`` on rank 0. Every rank gets its result, or its error."""
     if _is_alone or trainer.world_size == 1:
         return work()
+    if may_be_long:
+        wait_for_rank_zero(trainer)
     outcome: Any = None
     if trainer.is_global_zero:
         try:
             outcome = work()
         except (UserError, RunError, Stopped) as error:
             outcome = error
+    if may_be_long:
+        wait_for_rank_zero(trainer)
     outcome = trainer.strategy.broadcast(outcome)
     if isinstance(outcome, Stopped):
         raise stopped(trainer, int(outcome.code or 0))

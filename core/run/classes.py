@@ -80,9 +80,9 @@ def import_class(path: str, base: type[T]) -> type[T]:
 
 
 def local_config(run: StrPath) -> dict[str, Any]:
-    """Returns the config.yaml of a run folder on this machine; nothing for a file, an export or an hf:// address."""
+    """Returns the config.yaml of a run folder on this machine; nothing for a file, an export or a backup."""
     folder = RunFolder(run)
-    if str(run).startswith("hf://") or not (folder.identity.is_file() and folder.config.is_file()):
+    if "://" in str(run) or not (folder.identity.is_file() and folder.config.is_file()):
         return {}
     try:
         config = yaml.safe_load(folder.config.read_bytes())

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from litrig import workflows
 from litrig.callbacks import HubSync
 from litrig.core import RunError, UserError
-from litrig.core.hub import HubFolder
+from litrig.core.stores.hub_client import hub_api
 from tests.fake_hub import QUOTA_MESSAGE, READ_TOKEN, TOKEN, Repo
 from tests.processes import wait_for
 from tests.projects import (
@@ -353,7 +353,7 @@ def test_a_worker_forked_in_the_middle_of_a_request_starts(hub):
             holding.set()
             forked.wait()
 
-    HubFolder(REPO, "run")
+    hub_api(60)
     holding, forked = threading.Event(), threading.Event()
     threading.Thread(target=request).start()
     holding.wait()

@@ -86,6 +86,8 @@ def main(habits):
     }
     if "wandb" in habits:
         options["logger"] = WandbLogger(save_dir="their-wandb", mode="offline", log_model=True)
+    if "backup" in habits:
+        options["backup"] = {"url": "their-backups"}
     if "short" in habits:
         options["max_steps"] = 3
     if "stock" in habits:

@@ -151,7 +151,7 @@ def test_an_exact_project_passes_and_its_real_run_is_untouched(forked, monkeypat
     real.parent.mkdir(parents=True)
     real.write_text("must not be read")
     files = set(Path().rglob("*"))
-    verdict = workflows.check("project accumulate ckpt_path", steps=14)
+    verdict = workflows.check("project accumulate ckpt_path backup", steps=14)
     assert verdict, verdict
     assert not verdict.warnings
     assert "for 14 steps" in verdict.lines[0]

@@ -226,7 +226,7 @@ def test_a_mistake_gets_status_2_and_one_message_before_the_first_step(litrig, t
         (["fit", "--run_dir", "typo"], "typo has no run to go on with"),
         (["fit", "--model.lr", "1", "--config", "gpt-demo"], "Put --config first"),
         (["generate", "run", "Once"], "See: litrig generate --help"),
-        (["report", "hf://me/runs/web"], "A report is of local folders"),
+        (["report", "hf://me/runs"], "must be hf://OWNER/REPO/RUN"),
         (["validate"], "Give --run_dir"),
         (["validate", "--run_dir", "."], "has no checkpoint yet"),
         (["generate", "nowhere"], "nowhere does not exist"),

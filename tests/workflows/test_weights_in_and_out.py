@@ -204,7 +204,7 @@ def test_to_the_hub_and_back(litrig, tokens, hub, monkeypatch, tmp_path):
     for number, address in enumerate(("hf://me/model", "hf://me/backups/run")):
         litrig(*gpt_args(tokens, f"tuned{number}", f"--init_from={address}", "--model.lr=1e-20", steps=1))
         torch.testing.assert_close(last_checkpoint(f"tuned{number}")["state_dict"], workflows.load("run").state_dict())
-    assert "no checkpoint of a run named other" in litrig("generate", "hf://me/backups/other", status=2)
+    assert "has no run named other" in litrig("generate", "hf://me/backups/other", status=2)
     assert 'base_model: "me/model"' in (workflows.export("tuned0", "tuned-export") / "README.md").read_text()
     litrig("fit", "--config=trntr-demo", f"--data.path={tokens}", "--trainer.max_steps=1")
     assert "me/model holds a GPT" in litrig("export", "runs/trntr-demo", "--out=other", "--push=me/model", status=2)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...callbacks import HubSync, WandbRun
+from ...callbacks import BackupSync, HubSync, WandbRun
 from ...core.errors import require
 from ...core.run.folder import StrPath
 from .detour import Detour
@@ -27,7 +27,8 @@ def rehearse(
     """Returns the run folder, the arguments of Checkpointing and those of the Trainer to use instead."""
     require(not arguments.get("fast_dev_run"), "--trainer.fast_dev_run saves nothing to resume from. Check without it.")
     detour = detour_from(run_dir)
-    callbacks = [one for one in _listed(arguments.get("callbacks")) if not isinstance(one, HubSync | WandbRun)]
+    uploaders = (BackupSync, HubSync, WandbRun)
+    callbacks = [one for one in _listed(arguments.get("callbacks")) if not isinstance(one, uploaders)]
     detour.move_checkpoints(callbacks)
     changed: dict[str, Any] = {
         "callbacks": [*callbacks, CheckProbe(Path(os.environ[PLAN_VARIABLE]), detour)],

@@ -25,7 +25,7 @@ _OTHERS = """
 In short:
   litrig {verb} RUN [--data.path PATH] [--ckpt_path last|FILE] [OPTION...]
 
-RUN, or --run_dir RUN, is a run folder, a checkpoint file, an export or hf://OWNER/REPO[/RUN]. It knows its
+RUN, or --run_dir RUN, is a run folder, a checkpoint file, an export or a backup's URL. It knows its
 own model and data. A run folder means its best checkpoint, else its last."""
 
 

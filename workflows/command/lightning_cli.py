@@ -14,7 +14,7 @@ from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
-from ...callbacks import EMA, AtomicCheckpointIO, Checkpointing, EarlyStop, Heartbeat, HubSync, WandbRun
+from ...callbacks import EMA, AtomicCheckpointIO, BackupSync, Checkpointing, EarlyStop, Heartbeat, HubSync, WandbRun
 from ...callbacks.resume.settings import builds_layers_late, check_shapes
 from ...core.errors import UserError, require
 from ...core.lightning_internals import callbacks_of
@@ -23,6 +23,7 @@ from ...core.protocols import DecidesModelSettings, DescribesMetrics, DetectsOve
 from ...core.run.checkpoint import Checkpoint
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.preparing import PreparingMarker
+from ...core.stores.addresses import is_remote, require_local_run
 from ..checking.rehearsal import detour_from, is_rehearsal
 from ..inference.predictions import ParquetPredictions, may_replace
 from ..training import rig
@@ -40,6 +41,7 @@ from .resolution import Resolution
 #: The sections of a fit's config that are the arguments of a callback.
 _CALLBACK_SECTIONS: dict[str, type] = {
     "checkpoint": Checkpointing,
+    "backup": BackupSync,
     "hub": HubSync,
     "wandb": WandbRun,
     "heartbeat": Heartbeat,
@@ -137,7 +139,7 @@ class RigCLI(LightningCLI):
         parser.add_argument(
             "--init_from",
             type=str | None,
-            help="Start from the weights of this run, checkpoint, export, hf:// address or GPT-2.",
+            help="Start from the weights of this run, checkpoint, export, backup or GPT-2.",
         )
         parser.add_argument(
             "--shape_from_init", type=bool, default=False, help="Give the model the shape of --init_from."
@@ -204,15 +206,16 @@ class RigCLI(LightningCLI):
             resolution.prepare_data(self.run.data)
 
     def _run_folder(self) -> RunFolder | None:
-        """Returns the folder for results. A checkpoint file, an export and an hf:// address have none."""
+        """Returns the folder for results. A checkpoint file, an export and a backup have none."""
         run_dir = self.options.run_dir
         if self.verb == "fit":
             require(run_dir, "Give --run_dir, the folder for this run's checkpoints and logs.")
+            require_local_run(run_dir)
             require(not RunFolder(run_dir).root.is_file(), f"--run_dir {run_dir} is a file. Give a folder.")
             folder = RunFolder(detour_from(run_dir).run_dir if is_rehearsal() else run_dir)
             folder.require_writable()
             return folder
-        run = RunFolder(run_dir) if run_dir and not is_rehearsal() else None
+        run = RunFolder(run_dir) if run_dir and not (is_rehearsal() or is_remote(run_dir)) else None
         return run if run and run.root.is_dir() and not is_export(run.root) else None
 
     def _config_to_record(self) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from ...core.options import spelled_as
 from ...core.run.classes import import_class, local_config, search_working_folder
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.reading import newest_intact
+from ...core.stores.addresses import is_hub_export, is_remote, require_local_run
+from ...core.stores.cache import fetch_checkpoint
 from ..weights.trained import open_trained
 from .command_line import CONFIG_FLAGS, Option, last_value, read_options
 from .help_text import summary
@@ -152,6 +154,7 @@ def _with_run_and_config(args: list[str], run_dir: str | None) -> list[str]:
         belongs_to_run = config.name == "config.yaml" and RunFolder(config.parent).identity.exists()
         args = ["--run_dir", str(config.parent if belongs_to_run else Path("runs", config.stem)), *args]
     elif run_dir and not any(arg.partition("=")[0] == "--model" for arg in args):
+        require_local_run(run_dir)
         config = RunFolder(run_dir).config
         if config.exists():
             args = ["--config", str(config), *args]
@@ -164,6 +167,8 @@ def _with_run_and_config(args: list[str], run_dir: str | None) -> list[str]:
 def _chosen_checkpoint(run_dir: str | None, ckpt_path: str | None) -> StrPath:
     """Returns the file that ``--ckpt_path`` means, or else the run, which stands for its best checkpoint."""
     if run_dir and ckpt_path == "last":
+        if is_remote(run_dir) and not is_hub_export(run_dir):
+            return fetch_checkpoint(run_dir, prefer_best=False)
         return newest_intact(RunFolder(run_dir)) or run_dir
     if run_dir and ckpt_path in (None, "best"):
         return run_dir

@@ -19,6 +19,8 @@ from ...core.run.health import verdict
 from ...core.run.history import read_rows
 from ...core.run.restarts import read_restarts, restart_text
 from ...core.secrets import redact
+from ...core.stores.addresses import is_remote
+from ...core.stores.cache import fetch_records
 from .charts import Curve, Point, chart_html, color_of
 
 #: These keys of a telemetry row say when it was written.
@@ -35,6 +37,7 @@ _RESULTS_SHOWN = 4
 def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report.html") -> Path:
     """Writes a self-contained page of the runs' curves, restarts and configs, and returns its path."""
     paths = [runs] if isinstance(runs, str | os.PathLike) else runs
+    paths = [fetch_records(path) if is_remote(path) else path for path in paths]
     found = [_Run(path) for path in _started_runs(paths)]
     target = Path(out)
     require(
@@ -99,8 +102,6 @@ class _Run:
 
 def _started_runs(paths: Sequence[StrPath]) -> list[StrPath]:
     """Leaves out the runs that ended before their first step, which a glob such as runs/* also names."""
-    for path in paths:
-        require(not str(path).startswith("hf://"), f"A report is of local folders. Download {path} first.")
     unstarted = [path for path in paths if RunFolder(path).root.is_dir() and not RunFolder(path).telemetry.is_file()]
     # If no run has started, all are kept, so that reading the first raises the error.
     if not unstarted or len(unstarted) == len(paths):

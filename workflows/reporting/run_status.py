@@ -3,16 +3,17 @@
 import time
 from typing import Any
 
-from ...core.errors import UserError, require
+from ...core.errors import require
 from ...core.files import read_json
-from ...core.hub import HubFolder, explained, split_address
 from ...core.messages import duration, figure
 from ...core.run.folder import RunFolder, StrPath
 from ...core.run.health import ENDED, UNHEALTHY, verdict
 from ...core.run.preparing import latest_heartbeat
 from ...core.run.restarts import read_restarts, restart_text
+from ...core.stores.addresses import is_remote
+from ...core.stores.cache import read_backup
 
-_HUB_TIMEOUT_SECONDS = 15
+_TIMEOUT_SECONDS = 15
 _FROM_HEARTBEAT = ("phase", "step", "total_steps", "shard", "loss", "steps_per_second", "error")
 
 
@@ -20,10 +21,10 @@ def status(run: StrPath) -> dict[str, Any]:
     """A run's ``state``, ``step``, ``loss``, time left, ``backup`` and ``restarts``, and whether it is ``healthy``.
 
     Args:
-        run: A run folder, or a Hub address: hf://OWNER/REPO/RUN.
+        run: A run folder, or its backup, such as s3://BUCKET/RUN or hf://OWNER/REPO/RUN.
     """
-    is_remote = str(run).startswith("hf://")
-    beat, backup = _from_hub(str(run)) if is_remote else _from_folder(run)
+    is_backup = is_remote(run)
+    beat, backup = _from_store(run) if is_backup else _from_folder(run)
     state = verdict(beat)
     return {
         "run": str(run),
@@ -35,13 +36,13 @@ def status(run: StrPath) -> dict[str, Any]:
         "heartbeat_time": beat["time"],
         "last_progress": beat["last_progress"],
         "backup": backup,
-        "restarts": [] if is_remote else read_restarts(RunFolder(run)),
+        "restarts": [] if is_backup else read_restarts(RunFolder(run)),
     }
 
 
 def _from_folder(path: StrPath) -> tuple[dict[str, Any], dict[str, Any] | None]:
     run = RunFolder(path)
-    require(run.root.is_dir(), f"{path} is no folder. Give a run folder, or hf://OWNER/REPO/RUN.")
+    require(run.root.is_dir(), f"{path} is no folder. Give a run folder, or a backup's URL.")
     beat = latest_heartbeat(run)
     require(
         "stuck_after" in beat, f"{path} has no heartbeat.json: it is no run folder, or its first fit is still starting."
@@ -49,15 +50,10 @@ def _from_folder(path: StrPath) -> tuple[dict[str, Any], dict[str, Any] | None]:
     return beat, read_json(run.backup) or None
 
 
-def _from_hub(address: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    hub = HubFolder(*split_address(address), _HUB_TIMEOUT_SECONDS)
-    require(hub.name, f"{address} must be hf://OWNER/REPO/RUN, where RUN is the run folder's name.")
-    with explained(f"read {address}"):
-        manifest = hub.manifest("main")
-    if manifest is None:
-        raise UserError(f"{hub.repo_id} has no run named {hub.name}.")
+def _from_store(address: StrPath) -> tuple[dict[str, Any], dict[str, Any]]:
+    store, manifest = read_backup(address, _TIMEOUT_SECONDS)
     step = manifest["position"] and manifest["position"][1]
-    backup = {"address": str(hub), "step": step, "time": manifest["backup_time"], "error": manifest["backup_error"]}
+    backup = {"address": str(store), "step": step, "time": manifest["backup_time"], "error": manifest["backup_error"]}
     return manifest["heartbeat"], backup
 
 

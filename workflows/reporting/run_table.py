@@ -8,6 +8,7 @@ from ...core.errors import RunError, UserError
 from ...core.files import natural_key
 from ...core.messages import duration, figure
 from ...core.run.folder import RunFolder
+from ...core.stores.addresses import is_remote
 from .run_status import status
 
 #: Sweeps nest their runs, as in runs/sweep/lr-3/seed-0.
@@ -27,7 +28,7 @@ def find_runs(paths: Sequence[str]) -> list[str]:
 
 def _is_run(folder: Path) -> bool:
     run = RunFolder(folder)
-    return run.heartbeat.exists() or run.identity.exists() or run.preparing.exists()
+    return run.heartbeat.exists() or run.identity.exists() or run.preparing.exists() or is_remote(folder)
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:

@@ -44,9 +44,11 @@ def require_same_model(source: Trained, model_class: type) -> None:
 
 
 def _origin(source: str) -> Origin:
-    """Returns what a model card says of the source. Of a path it keeps only the name."""
+    """Returns what a model card says of the source. Of a path or a bucket it keeps only the name."""
     path = Path(source).expanduser()
     name = source.removeprefix("hf://")
+    if "://" in name or source.startswith("hf://buckets/"):
+        return {"name": path.name, "is_hub_model": False}
     if not path.exists():
         return {"name": name, "is_hub_model": name.count("/") < 2}
     path = path.absolute()

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from ...callbacks import (
     EMA,
     AtomicCheckpointIO,
+    BackupSync,
     Checkpointing,
     EarlyStop,
     Heartbeat,
@@ -34,6 +35,7 @@ from ...core import lightning_internals as internals
 from ...core import stop
 from ...core.errors import UserError, require
 from ...core.run.folder import RunFolder, StrPath
+from ...core.stores.addresses import require_local_run
 from ..checking.rehearsal import is_rehearsal, rehearse
 from ..weights.trained import Trained
 from .ddp import tie_ranks_together
@@ -51,6 +53,7 @@ def trainer(
     run_dir: StrPath,
     *,
     checkpoint: Options = None,
+    backup: Options = None,
     hub: Options = None,
     wandb: Options = None,
     heartbeat: Options = None,
@@ -69,6 +72,7 @@ def trainer(
     Args:
         run_dir: The run folder.
         checkpoint: Arguments of :class:`~litrig.callbacks.Checkpointing`, such as ``{"every_n_steps": 100}``.
+        backup: Arguments of :class:`~litrig.callbacks.BackupSync`, which is on when there is a url.
         hub: Arguments of :class:`~litrig.callbacks.HubSync`, which is on when there is a repo_id or HF_REPO_ID.
         wandb: Arguments of :class:`~litrig.callbacks.WandbRun`, which is on when there is a project.
         heartbeat: Arguments of :class:`~litrig.callbacks.Heartbeat`.
@@ -85,7 +89,8 @@ def trainer(
     """
     if is_rehearsal():
         run_dir, checkpoint, kwargs = rehearse(run_dir, checkpoint, kwargs)
-        hub, wandb, ckpt_path = {"repo_id": ""}, None, None
+        backup, hub, wandb, ckpt_path = None, {"repo_id": ""}, None, None
+    require_local_run(run_dir)
     run = RunFolder(run_dir)
     require(not run.root.is_file(), f"--run_dir {run} is a file. Give a folder.")
     for name in ("val_check_interval", "accumulate_grad_batches"):
@@ -101,7 +106,7 @@ def trainer(
         return plain_trainer(package, trainer_class, **kwargs)
 
     saver = Checkpointing(run_dir, allow_changes=allow_changes, start_from=ckpt_path, **(checkpoint or {}))
-    sync = _hub_sync(run_dir, hub or {})
+    sync = _sync(run_dir, backup or {}, hub or {})
     lock = RunLock(run)
     is_default_precision = kwargs.get("precision") is None and not _has(kwargs.get("plugins"), "Precision")
     has_length = kwargs.get("max_epochs") is not None
@@ -142,11 +147,14 @@ def trainer(
     return made
 
 
-def _hub_sync(run_dir: StrPath, options: Mapping[str, Any]) -> HubSync | None:
-    """An empty repo_id turns the backup off, whatever the environment says."""
-    repo_id = options.get("repo_id")
+def _sync(run_dir: StrPath, backup: Mapping[str, Any], hub: Mapping[str, Any]) -> BackupSync | HubSync | None:
+    """A url, or an empty repo_id, turns the repository off, whatever the environment says."""
+    repo_id = hub.get("repo_id")
+    if backup.get("url"):
+        require(not repo_id, "A run has one backup. Give --backup.url or --hub.repo_id, and leave the other empty.")
+        return BackupSync(run_dir, **backup)
     is_wanted = os.environ.get(REPO_VARIABLE) if repo_id is None else repo_id
-    return HubSync(run_dir, **options) if is_wanted else None
+    return HubSync(run_dir, **hub) if is_wanted else None
 
 
 def plain_trainer(package: ModuleType | None = None, trainer_class: type[Any] | None = None, **kwargs: Any) -> Trainer:

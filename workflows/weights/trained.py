@@ -1,4 +1,4 @@
-"""Opens a trained model from a run folder, a checkpoint file, an export or the Hub."""
+"""Opens a trained model from a run folder, a checkpoint file, an export or a backup."""
 
 import inspect
 from collections.abc import Sequence
@@ -18,9 +18,11 @@ from ...core.run.folder import RunFolder, StrPath, shown
 from ...core.run.plain import unreadable_in
 from ...core.run.reading import is_intact, newest_intact, read_checkpoint
 from ...core.secrets import HIDDEN
+from ...core.stores.addresses import is_hub_export, is_remote
+from ...core.stores.cache import fetch_checkpoint
 from ...core.tokenizer import Tokenizer
 from .export_folder import is_export, read_export
-from .hub_models import download
+from .hub_models import download_export
 
 Model = TypeVar("Model", bound=LightningModule)
 
@@ -68,15 +70,18 @@ class Trained:
 
 def open_trained(run: StrPath, model_class: type | None = None) -> Trained:
     """Reads the weights and settings without building the model. :func:`load` explains the arguments."""
-    is_remote = str(run).startswith("hf://")
-    path = download(str(run)) if is_remote else Path(run).expanduser().absolute()
+    is_fetched = is_remote(run)
+    if is_fetched:
+        path = download_export(str(run)) if is_hub_export(str(run)) else fetch_checkpoint(run)
+    else:
+        path = Path(run).expanduser().absolute()
     if is_export(path):
         checkpoint = read_export(path, model_class)
     else:
-        path = find_checkpoint(path if is_remote else run)
+        path = find_checkpoint(path if is_fetched else run)
         checkpoint = read_checkpoint(path)
         use_averaged(checkpoint)
-    return Trained(str(run) if is_remote else shown(path), checkpoint)
+    return Trained(str(run) if is_fetched else shown(path), checkpoint)
 
 
 def saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
@@ -92,8 +97,8 @@ def load(run: StrPath, model_class: type[LightningModule] | None = None) -> Ligh
     """Returns a trained module, on the CPU and in eval mode, with its averaged weights if the run kept any.
 
     Args:
-        run: A run folder, meaning its best checkpoint, else its last; a checkpoint file; an export; or
-            hf://OWNER/REPO for an export on the Hub, and hf://OWNER/REPO/RUN for a backup.
+        run: A run folder, meaning its best checkpoint, else its last; a checkpoint file; an export, here or at
+            hf://OWNER/REPO; or a backup, such as hf://OWNER/REPO/RUN or s3://BUCKET/RUN.
         model_class: The module's class. Needed only when it is not litrig's, has not been imported, and is not in
             the config.yaml of a local run folder. It also tells an editor the type of the result.
     """
