@@ -15,11 +15,11 @@ from lightning import Callback, LightningModule, Trainer
 from ..core import lightning_internals as internals
 from ..core.errors import require, require_positive
 from ..core.lightning_internals import LoopHooks
-from ..core.messages import figure, say, warn
+from ..core.messages import warn
 from ..core.parallel.ranks import largest_over_ranks, on_any_rank, on_rank_zero
 from ..core.run.checkpoint import RANK_STATES, RUN_STATE, Checkpoint, LoopPhase, RunState, stamp
 from ..core.run.environment import environment
-from ..core.run.folder import RunFolder, StrPath, shown
+from ..core.run.folder import RunFolder, StrPath
 from ..core.run.owner import is_lost, lost_error
 from ..core.run.reading import with_plain_values
 from ..core.steps import is_out_of_time, opens_step, steps_done
@@ -246,10 +246,7 @@ class Checkpointing(Callback, LoopHooks):
         phase: LoopPhase = "step" if is_cut_short else "epoch"
         self._write(trainer, phase, trainer.current_epoch - is_cut_short, is_end=True)
         if trainer.is_global_zero:
-            how = "Stopped early" if stopped_early else "Out of time" if out_of_time else "Finished"
-            score = self.best.score
-            best = f"; best {score['metric'][0]} {figure(score['value'])} at step {score['step']}" if score else ""
-            say(f"{how} at step {steps_done(trainer)}{best}. Checkpoints are in {shown(self.run.checkpoints)}.")
+            train_end.announce(trainer, self.run, self.best.score, stopped_early, out_of_time)
         self.state.seed_hooks(trainer, "train end")
         self._after_end_hooks = train_end.watch_end_hooks(trainer, self.run)
 
@@ -277,21 +274,12 @@ class Checkpointing(Callback, LoopHooks):
                 "--trainer.max_steps to go on from it, or give it as --init_from to start anew from its weights.",
             )
             if trainer.is_global_zero:
-                say(
-                    f"The run in {self.run} is already finished, at step {steps_done(trainer)}. {self._advice(trainer)}"
-                )
+                train_end.announce_earlier_end(trainer, self.run, self.start.saved)
         # A later call on this Trainer goes on from the weights in memory, unless the checkpoint is of that later fit.
         self.default_path = str(self.run.last) if self.start.is_past_the_end(trainer) else None
         self.start_from = None
         self._has_finished_a_fit = True
         trainer.ckpt_path = None
-
-    def _advice(self, trainer: Trainer) -> str:
-        if is_out_of_time(trainer):
-            return "It has used up --trainer.max_time, which counts all its starts together. To go on, raise that."
-        if self.start.saved.get("stopped_early"):
-            return "It stopped early. To go on, raise both --early_stopping.patience and --trainer.max_steps."
-        return "To extend it, raise --trainer.max_steps or --trainer.max_epochs."
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":

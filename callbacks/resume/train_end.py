@@ -1,4 +1,4 @@
-"""Gives a finished run, when its command is typed again, the module that it ended with.
+"""Says how a run has ended, and gives it, when its command is typed again, the module that it ended with.
 
 The last checkpoint is saved before the user's ``on_train_end`` hooks, so that a failure there loses no step. Some of
 those hooks change the weights: they swap in an average, or make pruning permanent. Such hooks are run again.
@@ -11,7 +11,10 @@ from lightning import Trainer
 
 from ...core import lightning_internals as internals
 from ...core.files import read_json, write_json
-from ...core.run.folder import RunFolder
+from ...core.messages import figure, say
+from ...core.run.checkpoint import BestScore, RunState
+from ...core.run.folder import RunFolder, shown
+from ...core.steps import is_out_of_time, steps_done
 from ..state.project import with_own_hook
 from ..state.values import fingerprint
 
@@ -51,3 +54,18 @@ def call_start_hooks(trainer: Trainer) -> None:
 def call_end_hooks(trainer: Trainer) -> None:
     for part in _with_end_hook(trainer):
         internals.call_hook(trainer, part, "on_train_end")
+
+
+def announce(trainer: Trainer, run: RunFolder, score: BestScore | None, stopped_early: bool, out_of_time: bool) -> None:
+    how = "Stopped early" if stopped_early else "Out of time" if out_of_time else "Finished"
+    best = f"; best {score['metric'][0]} {figure(score['value'])} at step {score['step']}" if score else ""
+    say(f"{how} at step {steps_done(trainer)}{best}. Checkpoints are in {shown(run.checkpoints)}.")
+
+
+def announce_earlier_end(trainer: Trainer, run: RunFolder, saved: RunState) -> None:
+    advice = "To extend it, raise --trainer.max_steps or --trainer.max_epochs."
+    if is_out_of_time(trainer):
+        advice = "It has used up --trainer.max_time, which counts all its starts together. To go on, raise that."
+    elif saved.get("stopped_early"):
+        advice = "It stopped early. To go on, raise both --early_stopping.patience and --trainer.max_steps."
+    say(f"The run in {run} is already finished, at step {steps_done(trainer)}. {advice}")
