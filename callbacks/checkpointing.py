@@ -309,6 +309,10 @@ class Checkpointing(Callback, LoopHooks):
     def has_unsaved_work(self, trainer: Trainer) -> bool:
         return bool(self.batches_since_save(trainer)) or self.best.is_unsaved or self.start.is_changed
 
+    @property
+    def is_writing(self) -> bool:
+        return self._writer.is_writing
+
     def wait(self) -> None:
         """Returns when the last save is on the disk. Raises if it has failed, or the folder is no longer this fit's."""
         if is_lost(self.run):

@@ -58,9 +58,13 @@ def note(signum: int, _frame: FrameType | None = None) -> None:
 def raise_in_main_thread(error: BaseException) -> None:
     """Breaks into a main thread that sleeps, waits for a lock or runs Python. One inside a C call raises afterwards."""
     global _to_raise
-    if hasattr(signal, "pthread_kill") and signal.getsignal(signal.SIGTERM) is note:
-        _to_raise = error
+    if signal.getsignal(signal.SIGTERM) is not note:
+        return
+    _to_raise = error
+    if hasattr(signal, "pthread_kill"):
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    else:
+        signal.raise_signal(signal.SIGTERM)
 
 
 def listen(*signums: int) -> None:

@@ -1,10 +1,8 @@
 """A mark of where a fit stands after a finished step, to which it can be put back until the next update begins."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-import torch
 from lightning import Trainer
 from torch import Tensor
 
@@ -12,7 +10,6 @@ from ...core import lightning_internals as internals
 from ...core.run.checkpoint import LoopPhase
 from ..data.feed import FeedPosition
 from ..state.snapshot import Layout, Snapshot
-from ..state.values import is_ordinary_tensor
 
 
 class Mark:
@@ -37,39 +34,47 @@ class Mark:
         self.phase = phase
         self.feed = feed
         self._trainer = trainer
-        self._step = trainer.global_step
-        self._scheduler_steps = _scheduler_steps(trainer)
+        self._optimization = _optimization(trainer)
         self._put_loop_back = internals.mark_loop(trainer)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         self._dicts = [(one, one.copy()) for one in (*groups, *map(vars, bookkeepers))]
         self._snapshot = Snapshot(layout) if layout else None
         # litrig's own modules change their weights in the optimizer alone. A user's code may do so anywhere.
-        self._weights = list(filter(is_ordinary_tensor, layout.weights)) if layout else []
-        self._versions = [weight._version for weight in self._weights]
-        self._norms = _norms(self._weights)
+        self._weights = layout.weights if layout else None
+        self._versions = self._weights.versions() if self._weights else []
+        self._sign = self._weights.sign() if self._weights else []
+        #: Each weight with its gradient and that one's version; None where the step begins without a gradient.
         self._gradients: list[tuple[Tensor, Callable[[], Tensor | None] | None, int]] = []
 
     def watch_gradients(self) -> None:
         """Is for a module that carries gradients from one step to the next. Holding them would double their memory."""
         self._gradients = [
             (weight, None, 0) if weight.grad is None else (weight, weakref.ref(weight.grad), weight.grad._version)
-            for weight in self._weights
+            for weight in (self._weights.weights if self._weights else [])
+        ]
+
+    def note_zeroed_gradients(self) -> None:
+        """A step that has thrown a gradient away will do so again, and so does not need it."""
+        self._gradients = [
+            (weight, None if gradient and gradient() is None and weight.grad is None else gradient, version)
+            for weight, gradient, version in self._gradients
         ]
 
     def put_back(self, were_weights_swapped: bool) -> bool:
         """Returns whether the fit's state is now that of the mark. If not, it must not be saved."""
         trainer = self._trainer
-        if trainer.global_step != self._step or _scheduler_steps(trainer) != self._scheduler_steps:
+        if self._optimization != _optimization(trainer):
             return False
-        if not were_weights_swapped and self._versions != [weight._version for weight in self._weights]:
-            return False
-        # A write through .data, as to a momentum encoder, counts no version.
-        if not all(map(torch.equal, self._norms, _norms(self._weights))):
-            return False
+        if weights := self._weights:
+            # A write through .data, as to a momentum encoder, counts no version.
+            has_same_versions = were_weights_swapped or self._versions == weights.versions()
+            if not (has_same_versions and weights.are_as(self._sign)):
+                return False
+        self.note_zeroed_gradients()
         for weight, gradient, version in self._gradients:
-            if gradient is None or gradient() is None or gradient() is not weight.grad:
-                weight.grad = None  # the step began without one, or zeroed it and will do so again
-            elif weight.grad is not None and weight.grad._version != version:
+            if gradient is None:
+                weight.grad = None
+            elif weight.grad is None or weight.grad is not gradient() or weight.grad._version != version:
                 return False
         if self.phase == "validation":
             internals.abandon_validation(trainer)
@@ -79,18 +84,8 @@ class Mark:
         return self._snapshot is None or self._snapshot.put_back()
 
 
-def _scheduler_steps(trainer: Trainer) -> list[object]:
-    return [getattr(config.scheduler, "last_epoch", None) for config in trainer.lr_scheduler_configs]
-
-
-@torch.no_grad()
-def _norms(weights: list[Tensor]) -> list[Tensor]:
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for weight in weights:
-        if weight.is_floating_point():
-            groups[weight.device, weight.dtype].append(weight)
-    return [
-        norm
-        for (_, dtype), group in groups.items()
-        for norm in torch._foreach_norm(group, 2, torch.promote_types(dtype, torch.float32))
-    ]
+def _optimization(trainer: Trainer) -> list[object]:
+    """Returns what changes when an optimizer or a scheduler steps, is replaced or gets other parameters."""
+    optimizers = [(id(one), [len(group["params"]) for group in one.param_groups]) for one in trainer.optimizers]
+    schedulers = [getattr(config.scheduler, "last_epoch", None) for config in trainer.lr_scheduler_configs]
+    return [trainer.global_step, optimizers, schedulers]

@@ -47,6 +47,7 @@ class Rescue(Callback, LoopHooks):
         self._layout: Layout | None = None
         self._steps_since_survey = 0
         self._dead_worker: RuntimeError | None = None
+        self._torchs_handler: Any = None
         self._optimizer_hook: Any = None
         self._is_active = False
 
@@ -105,6 +106,10 @@ class Rescue(Callback, LoopHooks):
 
         return args, kwargs | {"closure": closure_then_update}
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        if self._mark:
+            self._mark.note_zeroed_gradients()
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -124,13 +129,16 @@ class Rescue(Callback, LoopHooks):
             raise error
         handler: Any = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
         if getattr(handler, "__module__", "").startswith("torch.") and stop.is_main_thread():
+            self._torchs_handler = handler
             signal.signal(signal.SIGCHLD, partial(self._note_dead_worker, handler))
 
     def _note_dead_worker(self, torchs_handler: Callable[..., None], signum: int, frame: FrameType | None) -> None:
         try:
             torchs_handler(signum, frame)
         except RuntimeError as error:
-            self._dead_worker = self._dead_worker or error
+            # torch itself ignores a worker that dies while its loader shuts down.
+            if all(caller.f_code.co_name != "_shutdown_workers" for caller, _ in traceback.walk_stack(frame)):
+                self._dead_worker = self._dead_worker or error
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         mark = self._mark
@@ -147,7 +155,7 @@ class Rescue(Callback, LoopHooks):
 
     def _explain(self, trainer: Trainer, error: BaseException) -> None:
         is_known = isinstance(error, UserError | RunError)
-        summary = first_line(error) if is_known else summary_of(error)
+        summary = first_line(error) if is_known else summary_of(self._dead_worker or error)
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # they hold the activations, and the save needs room
             cure = memory_cure(not is_foreign(trainer.lightning_module))
@@ -182,7 +190,7 @@ class Rescue(Callback, LoopHooks):
             say(f"{whose} cannot be put back to a finished step, so the last checkpoint stands.")
 
     def _put_back(self, trainer: Trainer, mark: Mark) -> bool:
-        if internals.saves_shards(trainer):
+        if internals.saves_shards(trainer) or any(hasattr(one, "consolidate_state_dict") for one in trainer.optimizers):
             return False  # a save would need the other ranks' shards
         ema = internals.find_callback(trainer, EMA)
         if ema:
@@ -216,6 +224,9 @@ class Rescue(Callback, LoopHooks):
     def _end(self) -> None:
         if self._optimizer_hook:
             self._optimizer_hook.remove()
+        if self._torchs_handler:
+            stop.restore({signal.SIGCHLD: self._torchs_handler})
+        self._torchs_handler = None
         self._optimizer_hook = None
         self._mark = None
         self._layout = None

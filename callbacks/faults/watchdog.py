@@ -18,10 +18,12 @@ from lightning import Callback, LightningModule, Trainer
 from ...core import lightning_internals as internals
 from ...core import stop
 from ...core.errors import RunError, Stopped, Unanswered
+from ...core.lightning_internals import LoopHooks
 from ...core.messages import duration, say, warn
 from ...core.parallel.ranks import is_launched_child
 from ...core.run.owner import is_lost
 from ...core.secrets import redact
+from ..checkpointing import Checkpointing
 from ..heartbeat import Heartbeat
 from .failures import FailureFiles
 
@@ -38,15 +40,17 @@ class Watchdog(Callback):
     If that thread does not respond, it ends the process.
     """
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
+    def __init__(self, heartbeat: Heartbeat, checkpointing: Checkpointing) -> None:
         self._heartbeat = heartbeat
+        self._checkpointing = checkpointing
         self._run = heartbeat.run
         self._thread: threading.Thread | None = None
-        self.off = _WatchdogOff(self)
+        self.off = _WatchdogOff(self, heartbeat)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trainer: Trainer | None = trainer
         self._is_ending = False
+        self._is_in_main_thread = stop.is_main_thread()
         #: The exception that was sent to the main thread.
         self._sent: BaseException | None = None
         self._signal = 0
@@ -76,6 +80,7 @@ class Watchdog(Callback):
                 self._quiet = self._since_request = 0.0
                 self._has_dumped = False
             self._quiet += _TICK_SECONDS
+            self._heartbeat.wait_at_most = self._quiet + 1
             self._signal = self._signal or self._requested()
             self._since_request += _TICK_SECONDS if self._signal else 0
             self._since_sent += _TICK_SECONDS if self._sent else 0
@@ -114,14 +119,14 @@ class Watchdog(Callback):
         if self._quiet > heartbeat.stuck_after and not is_uploading and not self._has_dumped:
             error = RunError(f"Hung: no progress for {duration(self._quiet)} after step {heartbeat.step}")
             self._dump_stacks(trainer, str(error))
-            if self._is_ending and (self._signal or self._sent or _is_restarted()):
+            if self._is_ending and (self._signal or self._sent or _is_restarted() or trainer.world_size > 1):
                 self._end_process(trainer, self._sent or error)
             elif _is_restarted():
                 self._send(error)
                 return
-        is_answering = self._is_ending or heartbeat.phase in ("saving", "finishing")
+        is_answering = self._checkpointing.is_writing or heartbeat.phase in ("saving", "finishing")
         grace = heartbeat.stuck_after if is_answering else heartbeat.grace
-        if self._since_request > grace and not self._is_ending:
+        if self._since_request > grace and self._is_in_main_thread and not self._is_ending:
             name = signal.Signals(self._signal).name
             self._dump_stacks(trainer, f"The training loop has not answered {name} for {duration(grace)}, and is ended")
             self._send(Unanswered(0 if is_launched_child(trainer) else 128 + self._signal))
@@ -149,6 +154,8 @@ class Watchdog(Callback):
                 print(time.strftime("%Y-%m-%d %H:%M:%S"), redact(text), file=self._log, flush=True)
 
     def _end_process(self, trainer: Trainer, error: BaseException) -> None:
+        if not self._is_in_main_thread or (stop.is_interactive() and trainer.world_size == 1):
+            return  # the process is a server's or a notebook's, with other work in it
         if trainer.is_global_zero:
             say("The main thread does not respond, so the process ends here. The last checkpoint stands.")
         self._heartbeat.record_end(error)
@@ -165,16 +172,18 @@ class Watchdog(Callback):
             with contextlib.suppress(OSError):
                 self._log.close()
         if self._sent and not stop.is_interactive():
-            # Whatever hung, such as a loader worker, may also hold up Python's exit.
-            timer = threading.Timer(_LAST_SECONDS, _exit, [self._sent])
-            timer.daemon = True
-            timer.start()
+            threading.Thread(target=_force_a_slow_exit, args=(self._sent,), daemon=True).start()
         self._thread = self._ended = self._requests = self._log = self._trainer = self._sent = None
 
 
-class _WatchdogOff(Callback):
-    def __init__(self, watchdog: Watchdog) -> None:
+class _WatchdogOff(Callback, LoopHooks):
+    def __init__(self, watchdog: Watchdog, heartbeat: Heartbeat) -> None:
         self._watchdog = watchdog
+        self._heartbeat = heartbeat
+
+    def before_batch(self, trainer: Trainer) -> None:
+        if self._heartbeat.phase == "saving":  # every callback has done so by now
+            self._heartbeat.progressed("training")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._watchdog.end()
@@ -233,6 +242,13 @@ def _cancel_alarm_before_forks() -> None:
 def _is_restarted() -> bool:
     """Returns whether ``--restarts`` or torchrun will start the run again, so that ending a hung one is a cure."""
     return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+
+
+def _force_a_slow_exit(error: BaseException) -> None:
+    """Whatever hung, such as a loader worker, may also hold up Python's exit. The script itself may take its time."""
+    threading.main_thread().join()
+    time.sleep(_LAST_SECONDS)
+    _exit(error)
 
 
 def _exit(error: BaseException) -> None:

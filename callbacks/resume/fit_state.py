@@ -221,13 +221,13 @@ class FitState(LoopHooks):
                 loader.trainer = trainer
 
     def take_over_loaders(self, trainer: Trainer, loaders: Loaders) -> Feed:
-        self.feed = Feed(trainer, loaders, lambda number: self._seeds(trainer, number))
+        self.feed = Feed(trainer, loaders, partial(self._seeds, trainer))
         if self.project:
             self.project.train_loaders_made()
             self.feed.open()  # before an epoch's start hooks change the datasets
         datamodule = internals.datamodule_of(trainer)
         if with_own_hook(trainer, *_TRANSFER_HOOKS) or is_foreign(datamodule):
-            self.feed.after_batch = lambda batch: self._seed_transfer(trainer, batch)
+            self.feed.after_batch = partial(self._seed_transfer, trainer)
         return self.feed
 
     def _seeds(self, trainer: Trainer, loader_number: int) -> Seeds:
@@ -271,8 +271,7 @@ class FitState(LoopHooks):
         loaders = {f"loader{number}": one for number, one in numbered if not isinstance(one, ResumesItself)}
         if project is None and not loaders:
             return None
-        parameters = list(trainer.lightning_module.parameters())
-        return Layout(lambda: (project.roots() if project else {}) | loaders, parameters)
+        return Layout(lambda: (project.roots() if project else {}) | loaders, trainer.lightning_module)
 
     def save(self, trainer: Trainer, is_epoch_over: bool, is_in_step: bool, mark: FeedPosition | None) -> RankState:
         """``mark`` is where the loaders stood before a step that has failed since."""

@@ -32,6 +32,7 @@ class RunLock(Callback):
             on_rank_zero(trainer, self._acquire)
 
     def _acquire(self) -> None:
+        self.run.require_writable()
         try:
             self.run.root.mkdir(parents=True, exist_ok=True)
             require(
@@ -64,7 +65,8 @@ class RunLock(Callback):
         else:
             if not isinstance(lock, SoftFileLock):
                 self._lock = lock
-                return True
+                # A fit that took the folder from such workers has no lock.
+                return not any(map(is_alive, owner.owners(self.run)))
             lock.release()  # filelock's stand-in for flock is a file, which a kill would leave behind
         alive = {is_alive(process) for process in owner.owners(self.run)}
         return True not in alive and not (None in alive and self._heart_beats())

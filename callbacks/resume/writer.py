@@ -46,9 +46,14 @@ class CheckpointWriter:
         self._keep_last = keep_last
         self._incoming = run.checkpoints / f".incoming{PARTIAL}"
         self._copier = StateCopier()
-        self._thread: threading.Thread | None = None
+        self._written: threading.Event | None = None
         self._has_explained = False
         self.failure: Exception | None = None
+
+    @property
+    def is_writing(self) -> bool:
+        written = self._written
+        return written is not None and not written.is_set()
 
     def wait(self) -> None:
         """Returns when the save in progress is on the disk, and raises if it has failed."""
@@ -62,9 +67,10 @@ class CheckpointWriter:
         self._copier.release()
 
     def _join(self) -> None:
-        if self._thread:
-            self._thread.join()
-            self._thread = None
+        # Not Thread.join: once an exception has broken into that, it takes the thread for finished.
+        if self._written:
+            self._written.wait()
+            self._written = None
 
     def write(self, trainer: Trainer, checkpoint: Checkpoint, save: Save, in_background: bool) -> None:
         """Is called on all ranks, after :meth:`wait`."""
@@ -90,12 +96,13 @@ class CheckpointWriter:
                 say(f"Memory is too short for a copy of the {size / 1e9:.3g} GB checkpoint, so saves hold training up.")
             self._has_explained = True
             return False
-        arguments = self._copier.copy(checkpoint), save, time.monotonic() - save.started
-        self._thread = threading.Thread(target=self._write_copy, args=arguments, name="checkpoint writer")
-        self._thread.start()
+        written = threading.Event()
+        arguments = self._copier.copy(checkpoint), save, time.monotonic() - save.started, written
+        threading.Thread(target=self._write_copy, args=arguments, name="checkpoint writer").start()
+        self._written = written
         return True
 
-    def _write_copy(self, checkpoint: Checkpoint, save: Save, paused: float) -> None:
+    def _write_copy(self, checkpoint: Checkpoint, save: Save, paused: float, written: threading.Event) -> None:
         try:
             AtomicCheckpointIO().save_checkpoint(checkpoint, self._incoming)
             self._install(save, None)
@@ -104,6 +111,8 @@ class CheckpointWriter:
         else:
             seconds = time.monotonic() - save.started
             log(f"Saved step {save.step} in {seconds:.2f} s, of which training waited {paused:.2f} s.")
+        finally:
+            written.set()
 
     def _install(self, save: Save, failure: Exception | None) -> None:
         if is_lost(self._run):

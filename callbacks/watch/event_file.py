@@ -61,10 +61,20 @@ class ForgivingWriter(SummaryWriter):
     """Is the default logger's ``experiment``, so a project's own ``add_image`` is as safe as ``self.log``."""
 
     def __init__(self, folder: OptionalFile) -> None:
+        self._folder = folder
         self._events = _FileWriter(folder)
+        self._writers = {os.fspath(folder.path): self._events}
         super().__init__(os.fspath(folder.path))
 
     def _get_file_writer(self) -> FileWriter:
         self.file_writer: Any = self._events
-        self.all_writers: Any = {self.log_dir: self._events}
+        self.all_writers: Any = self._writers
         return self._events
+
+    def add_scalars(self, main_tag: str, tag_scalar_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Each of these curves has a folder of its own, for which torch would start a stock writer."""
+        for tag in tag_scalar_dict:
+            folder = f"{self.log_dir}/{main_tag.replace('/', '_')}_{tag}"
+            if folder not in self._writers:
+                self._writers[folder] = _FileWriter(OptionalFile(self._folder.run, Path(folder)))
+        super().add_scalars(main_tag, tag_scalar_dict, *args, **kwargs)

@@ -67,6 +67,8 @@ class FitTracker(Callback):
         self._rate: float | None = None
         self._last_progress = time.time()
         self._longest_wait = 0.0
+        #: The watchdog's count of the current wait, which leaves out the time for which the process was suspended.
+        self.wait_at_most = math.inf
         #: Why a run has stopped, where that was no signal.
         self._reason: str | None = None
 
@@ -118,10 +120,10 @@ class FitTracker(Callback):
         # A changing accumulation or changing data makes the total an estimate.
         self.total_steps = total and max(total, self.step)
 
-    def _progressed(self, phase: str) -> None:
+    def progressed(self, phase: str) -> None:
         now = time.time()
         if self.phase != "starting":
-            self._longest_wait = max(self._longest_wait, now - self._last_progress)
+            self._longest_wait = max(self._longest_wait, min(now - self._last_progress, self.wait_at_most))
         self._last_progress = now
         self.phase = phase
 
@@ -139,7 +141,7 @@ class FitTracker(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._progressed("training")
+        self.progressed("training")
         closes = closes_step(trainer, batch_idx)
         if is_logged(trainer, steps_done(trainer) + (not closes)):
             self._step_loss.add(outputs)
@@ -164,14 +166,14 @@ class FitTracker(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._progressed("starting" if trainer.sanity_checking else "validating")
+        self.progressed("starting" if trainer.sanity_checking else "validating")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._progressed("saving")
+        self.progressed("saving")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._note_position(trainer)
-        self._progressed("finishing")
+        self.progressed("finishing")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step = steps_done(trainer)

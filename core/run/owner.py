@@ -12,7 +12,7 @@ from ..errors import RunError
 from ..files import read_json, write_json
 from ..messages import end_log
 from .folder import RunFolder
-from .health import this_process
+from .health import is_alive, this_process
 
 #: The owner files of the fits in this process, by run folder.
 _claims: dict[Path, Path] = {}
@@ -20,7 +20,9 @@ _claims: dict[Path, Path] = {}
 
 def owners(run: RunFolder) -> list[dict[str, Any]]:
     """Returns the processes that have claimed the folder and not given it up, whether or not they still run."""
-    return list(filter(None, map(read_json, run.root.glob(".owner-*"))))
+    # A copy of a live run's folder has its owner's file too. Another machine may know the folder by another path.
+    claims = filter(None, map(read_json, run.root.glob(".owner-*")))
+    return [claim for claim in claims if claim["folder"] == str(run.root.resolve()) or is_alive(claim) is None]
 
 
 def claim(run: RunFolder) -> None:
@@ -28,7 +30,7 @@ def claim(run: RunFolder) -> None:
     for earlier in run.root.glob(".owner-*"):
         earlier.unlink(missing_ok=True)
     file = run.root / f".owner-{uuid.uuid4().hex[:12]}"
-    write_json(file, this_process(), durable=False)
+    write_json(file, this_process() | {"folder": str(run.root.resolve())}, durable=False)
     _claims[run.root] = file
 
 

@@ -66,6 +66,13 @@ def test_training_goes_on_during_the_write_and_a_stop_waits_for_it(background):
     assert_same_weights("whole", "run")
 
 
+def test_a_stop_gives_a_slow_write_more_than_the_grace(background, capsys):
+    background.append(lambda: time.sleep(1.5))
+    assert fit_theirs("run", At("on_after_backward", 2), heartbeat={"grace_seconds": 0.5}, **OPTIONS)[1] == 143
+    assert "has not answered" not in capsys.readouterr().err
+    assert last_checkpoint("run")["global_step"] == 3
+
+
 def test_a_failed_write_ends_the_run(background):
     writes = []
 

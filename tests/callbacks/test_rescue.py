@@ -5,6 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
@@ -169,14 +170,71 @@ class WithTeacher(Net):
         return super().training_step(batch, batch_idx)
 
 
+def changing(make, change):
+    """A Net that holds ``make()``, and calls ``change`` on that in the forward pass of its third step."""
+
+    class Changing(Net):
+        def __init__(self):
+            super().__init__()
+            self.held = make()
+
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 2:
+                change(self.held)
+            return super().training_step(batch, batch_idx)
+
+    return Changing
+
+
+def frozen(*shape, **options):
+    return torch.nn.Parameter(torch.ones(*shape, **options), requires_grad=False)
+
+
+class Unfreezing(Net):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.head.parameters())
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == 2:
+            self.trainer.optimizers[0].add_param_group({"params": self.backbone.parameters()})
+
+
+class AddingGradients(Manual):
+    def training_step(self, batch, batch_idx):
+        for weight in self.parameters():
+            weight.grad = torch.ones_like(weight) + (0 if weight.grad is None else weight.grad)
+        self.manual_backward(self.loss(batch))
+
+
+AFTER_A_CHANGE = {
+    "a teacher has moved": WithTeacher,
+    "a library's object": changing(lambda: torch.quasirandom.SobolEngine(2), lambda held: held.draw(1)),
+    "one number of a large tensor": changing(lambda: torch.ones(1 << 19), lambda held: held.data[77:78].zero_()),
+    "one number of a large array": changing(lambda: np.ones(1 << 18), lambda held: held.put(77, 0)),
+    "one item of a long dict": changing(lambda: {n: [0] for n in range(200)}, lambda held: held[100].append(1)),
+    "a weight with the same norm": changing(lambda: frozen(4), lambda held: held.data[:1].neg_()),
+    "a frozen base": changing(lambda: frozen(1 << 18), lambda held: held.data[7:8].zero_()),
+    "a new group of parameters": Unfreezing,
+    "a gradient added out of place": AddingGradients,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.complex64, torch.int8])
+def test_frozen_weights_of_any_kind_are_no_obstacle(dtype):
+    module = changing(torch.inference_mode()(lambda: frozen(3, dtype=dtype)), lambda held: None)
+    with pytest.raises(Fault):
+        failing(Project(module), "on_after_backward", 3).fit("run", **NO_VALIDATION)
+    assert batches_saved("run") == 2
+
+
 @pytest.mark.parametrize(
     ("module", "hook"),
     [
         (type("Half", (Net,), {"configure_optimizers": lambda self: HalfUpdating(self.parameters())}), "on_fit_end"),
         (Net, "on_train_batch_end"),
-        (WithTeacher, "on_after_backward"),
+        *((module, "on_after_backward") for module in AFTER_A_CHANGE.values()),
     ],
-    ids=["inside the update", "among the hooks after it", "a weight has moved"],
+    ids=["inside the update", "among the hooks after it", *AFTER_A_CHANGE],
 )
 def test_a_state_that_is_no_finished_steps_is_not_saved(module, hook, capsys):
     with pytest.raises(Fault):

@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from litrig.callbacks.watch.loggers import RunWandb
@@ -105,8 +106,25 @@ def test_without_flock_a_killed_run_resumes_and_a_live_one_is_left_alone(code, m
     fit_theirs("whole")
     leave_as_killed = At("on_train_batch_end", 7, action=lambda _: shutil.copytree("live", "killed"))
     fit_theirs("live", leave_as_killed)
+    shutil.rmtree("live")
+    Path("killed").rename("live")
     with pytest.raises(ValueError, match="Another fit is running"):
-        fit_theirs("killed")
+        fit_theirs("live")
     monkeypatch.setattr("litrig.callbacks.resume.run_lock.is_alive", lambda _: False)
-    fit_theirs("killed")
-    assert_same_weights("whole", "killed")
+    fit_theirs("live")
+    assert_same_weights("whole", "live")
+
+
+def test_a_copy_of_a_live_runs_folder_is_free():
+    fit_theirs("live", At("on_train_batch_end", 7, action=lambda _: shutil.copytree("live", "copy")))
+    fit_theirs("copy")
+    assert_same_weights("live", "copy")
+
+
+def test_a_projects_own_curves_get_one_file_each():
+    def draw(trainer, *_):
+        trainer.logger.experiment.add_scalars("losses", {"a": 1.0, "b": 2.0}, trainer.global_step)
+
+    fit_theirs("run", LambdaCallback(on_train_batch_end=draw), logger=True, max_steps=3)
+    (file,) = Path("run/tensorboard/losses_b").iterdir()
+    assert [event.value for event in EventAccumulator(str(file)).Reload().Scalars("losses")] == [2.0] * 6

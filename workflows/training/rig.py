@@ -113,7 +113,7 @@ def trainer(
     is_mixed = is_default_precision and best_precision(kwargs.get("accelerator", "auto")) != "32-true"
     habits = StockHabits(run, is_mixed and not litrig_defaults, has_length)
     pulse = Heartbeat(run_dir, **(heartbeat or {}))
-    watchdog = Watchdog(pulse)
+    watchdog = Watchdog(pulse, saver)
     # The order matters. The folder is locked, then pulled, then checked, and only then written to.
     rig: list[Callback | None] = [
         *(lock, watchdog, Rescue(saver), Signals(), RunLog(run), StepValidation(always=litrig_defaults)),
