@@ -11,6 +11,7 @@ import tempfile
 import time
 from functools import partial
 from statistics import median
+from unittest import mock
 
 import lightning
 import torch
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from benchmarks.setting import quiet
 from litrig import workflows
+from litrig.callbacks.resume.fit_state import FitState
 from litrig.core import Stopped
 
 OPTIONS = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -89,16 +91,25 @@ def speed(scratch, rounds):
     def rig(**options):
         return workflows.trainer(tempfile.mkdtemp(dir=scratch), **options)
 
-    print("| loader | stock, batches a second | litrig | kept (quartiles) |\n|---|---|---|---|")
+    def unadopted(make_loader):
+        with mock.patch.object(FitState, "take_over_loaders", lambda *_: None):
+            return batches_a_second(rig, make_loader)
+
+    sides = [partial(batches_a_second, stock), unadopted, partial(batches_a_second, rig)]
+    print("| loader | stock, batches a second | kept by adopting the loader | by the whole rig |\n|---|---|---|---|")
     for name, make_loader in loaders.items():
-        pairs = []
+        rates = torch.zeros(rounds, len(sides))
         for number in range(rounds):
-            # Each goes first in turn, so that a machine that drifts favours neither.
-            rates = {side: batches_a_second(side, make_loader) for side in (stock, rig)[:: 1 if number % 2 else -1]}
-            pairs.append((rates[stock], rates[rig]))
-        theirs, ours = torch.tensor(pairs).T
-        low, middle, high = (ours / theirs).quantile(torch.tensor([0.25, 0.5, 0.75]))
-        print(f"| {name} | {theirs.median():.0f} | {ours.median():.0f} | {middle:.3f} ({low:.3f} to {high:.3f}) |")
+            # Each goes first in turn, so that a machine that drifts favours none.
+            for side in torch.arange(len(sides)).roll(number).tolist():
+                rates[number, side] = sides[side](make_loader)
+        theirs, without, ours = rates.T
+        print(f"| {name} | {theirs.median():.0f} | {quartiles(ours / without)} | {quartiles(ours / theirs)} |")
+
+
+def quartiles(ratios):
+    low, middle, high = ratios.quantile(torch.tensor([0.25, 0.5, 0.75]))
+    return f"{middle:.3f} ({low:.3f} to {high:.3f})"
 
 
 class StopsAt(lightning.Callback):

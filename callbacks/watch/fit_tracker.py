@@ -46,7 +46,8 @@ class StepLoss:
 def current_shard(trainer: Trainer) -> str | None:
     """Returns what a streaming DataModule is reading."""
     datamodule = datamodule_of(trainer)
-    return datamodule.current_shard if isinstance(datamodule, StreamsShards) else None
+    # Testing against a Protocol is slow, and this is called at every step.
+    return datamodule.current_shard if datamodule is not None and isinstance(datamodule, StreamsShards) else None
 
 
 class FitTracker(Callback):
