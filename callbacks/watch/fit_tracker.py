@@ -139,6 +139,19 @@ class FitTracker(Callback):
         self._step_times.clear()
         self._step_loss = StepLoss()
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._leave_save("training")
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._leave_save("validating")
+
+    def _leave_save(self, phase: str) -> None:
+        """A stop request waits far longer for a save than for a batch, so the next batch must not pass for one."""
+        if self.phase == "saving":
+            self.progressed(phase)
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:

@@ -165,3 +165,15 @@ def test_wandb_keeps_one_run_across_restarts(tokens, tmp_path):
 def test_an_epochs_end_between_logged_steps_gets_no_row_of_old_values(litrig, tokens):
     litrig(*gpt_args(tokens, "run", "--trainer.log_every_n_steps=5"))
     assert [(row["step"], row["epoch"]) for row in telemetry("run")] == [(5, 0), (10, 1), (12, 1)]
+
+
+@pytest.mark.parametrize(("hook", "step"), [("on_after_backward", 2), ("on_validation_batch_start", 5)])
+def test_the_batch_after_a_save_is_not_taken_for_the_save(hook, step):
+    phases = []
+
+    def note_phase(trainer):
+        phases.extend(one.phase for one in trainer.callbacks if isinstance(one, Heartbeat))
+
+    save = At("on_validation_start", 5, action=lambda trainer: trainer.save_checkpoint("mine.ckpt"))
+    fit_theirs("run", save, At(hook, step, action=note_phase), max_steps=6, checkpoint={"every_n_steps": 2})
+    assert phases == ["training" if step == 2 else "validating"]
