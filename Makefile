@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo lint test test-full test-hub test-cloud test-gpu
+.PHONY: install demo lint test test-full test-hub test-cloud test-gpu test-slurm
 
 install: $(INSTALLED)
 
@@ -43,3 +43,6 @@ test-cloud: .venv/cloud
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+test-slurm: install
+	$(BIN)/pytest -m slurm

@@ -16,11 +16,11 @@ class Requeue(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         internals.set_callbacks(trainer, [one for one in internals.callbacks_of(trainer) if one is not self])
         if trainer.is_global_zero:
-            _requeue()
+            requeue_job()
         trainer.strategy.barrier()  # srun may end all ranks when the first has exited
 
 
-def _requeue() -> None:
+def requeue_job() -> None:
     job = os.environ.get("SLURM_JOB_ID", "")
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
         job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import yaml
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
+from ...callbacks.faults.requeue import requeue_job
 from ...core import stop
 from ...core.errors import require
 from ...core.run.folder import RunFolder
@@ -33,6 +35,9 @@ def fit_with_restarts(fit: Callable[[list[str]], int], args: list[str], restarts
     agent = Agent(functools.partial(fit, args), RunFolder(str(run_dir)), _count_ranks(options), restarts)
     stop.listen()
     agent.run()
+    # The ranks take themselves to be under torchrun, so they leave this to the agent.
+    if agent.status == 128 + signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ and SLURMEnvironment.detect():
+        requeue_job()
     return agent.status
 
 
