@@ -51,17 +51,17 @@ def _child(target, args, env, output):
     # What Lightning's launcher runs for the other ranks.
     sys.argv = [str(ROOT / "cli.py"), *args]
     sys.modules["__main__"].__spec__ = None
-    sys.exit(pkgutil.resolve_name(target)(args))
+    sys.exit((target if callable(target) else pkgutil.resolve_name(target))(args))
 
 
 class Command:
     """``litrig ARGS``, or any ``module:function`` that takes them, as the leader of a new process group."""
 
-    def __init__(self, args, output, env=None, target="litrig.cli:main"):
+    def __init__(self, args, output, env=None, target="litrig.cli:main", forks=_FORKS):
         self.output = Path(output)
         self.output.write_text("")
         env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **(env or {})}
-        self._process = _FORKS.Process(target=_child, args=(target, [str(arg) for arg in args], env, str(output)))
+        self._process = forks.Process(target=_child, args=(target, [str(arg) for arg in args], env, str(output)))
         self._process.start()
         self.pid = self._process.pid
         wait_for(lambda: not self.is_running() or os.getpgid(self.pid) == self.pid)

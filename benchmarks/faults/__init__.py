@@ -1,0 +1,1 @@
+"""Runs that meet random faults of every kind, each compared with a run that met none."""

@@ -1,0 +1,1 @@
+"""The share of wall time that goes into steps which count, with a fault every minute."""
