@@ -212,7 +212,7 @@ def main():
     options = parser.parse_args()
     counts, draw = Counter(), random.Random(options.seed)
     preload(
-        "benchmarks.lost_machines",
+        *("tests.kills", "tests.projects"),
         "huggingface_hub.hf_api",
         "torch.utils.tensorboard",
         *(["s3fs"] if options.store == "s3" else []),
