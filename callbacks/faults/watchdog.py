@@ -185,6 +185,9 @@ class _WatchdogOff(Callback, LoopHooks):
         if self._heartbeat.phase == "saving":  # every callback has done so by now
             self._heartbeat.progressed("training")
 
+    def on_nothing_to_train(self, trainer: Trainer) -> None:
+        self._heartbeat.progressed("finishing")  # a finished run may still have a long upload to make
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._watchdog.end()
 

@@ -20,9 +20,9 @@ class Structure:
     def __init__(self, trainer: Trainer, found: Survey) -> None:
         self.found = found
         objects = {path: attribute.value for path, attribute in found.objects.items() if "." in path}
-        self._objects = {path: value for path, value in objects.items() if _needs_code(value)}
-        self._closures = {path: _closure_data(value) for path, value in objects.items() if inspect.isfunction(value)}
-        self._outside = {
+        self.objects = {path: value for path, value in objects.items() if _needs_code(value)}
+        self.closures = {path: _closure_data(value) for path, value in objects.items() if inspect.isfunction(value)}
+        self.outside = {
             "optimizers": list(trainer.optimizers),
             "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
             "layer hooks": _hook_count(trainer.lightning_module),
@@ -31,15 +31,15 @@ class Structure:
 
     def built_since(self, before: "Structure") -> set[str]:
         """Returns the paths of what is new, gone, moved or of another kind, and of new parameters."""
-        earlier = set(map(id, before._objects.values()))
-        built = {name for name, value in self._outside.items() if before._outside[name] != value}
-        for path, value in self._objects.items():
-            is_other = before._objects.get(path) is not value
+        earlier = set(map(id, before.objects.values()))
+        built = {name for name, value in self.outside.items() if before.outside[name] != value}
+        for path, value in self.objects.items():
+            is_other = before.objects.get(path) is not value
             is_moved_layer = isinstance(value, nn.Module) and id(value) in earlier
             is_rearranged = is_other and (is_moved_layer or isinstance(value, nn.Parameter))
             if before.found.kinds.get(path) != self.found.kinds.get(path) or is_rearranged:
                 built.add(path)
-        for path in before._objects.keys() - self.found.objects.keys() - self.found.values.keys():
+        for path in before.objects.keys() - self.found.objects.keys() - self.found.values.keys():
             gone = before.found.objects[path]
             if gone.owner_path in self.found.objects and self.found.objects[gone.owner_path].value is gone.owner:
                 built.add(path)
@@ -49,10 +49,10 @@ class Structure:
         """Returns the paths of objects that took the place of one of their kind, and whose insides are hidden."""
         opened = {attribute.owner_path for attribute in (*self.found.values.values(), *self.found.objects.values())}
         replaced = set()
-        for path, value in self._objects.items():
-            if before._objects.get(path) is value or path in opened or isinstance(value, CONTAINERS):
+        for path, value in self.objects.items():
+            if before.objects.get(path) is value or path in opened or isinstance(value, CONTAINERS):
                 continue
-            if not inspect.isroutine(value) or before._closures.get(path) != self._closures.get(path):
+            if not inspect.isroutine(value) or before.closures.get(path) != self.closures.get(path):
                 replaced.add(path)
         return replaced
 

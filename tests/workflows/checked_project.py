@@ -33,7 +33,7 @@ class Model(L.LightningModule):
         self.automatic_optimization = "manual" not in habits
         self.lr = 0.01
         self.scale = 1.0
-        self.signs = itertools.cycle([1.0, 0.5, 0.25])
+        self.signs = itertools.cycle([1.0, 0.5, 0.25]) if "iterator" in habits else None
 
     def on_train_start(self):
         if "crash-on-resume" in self.habits and self.global_step:

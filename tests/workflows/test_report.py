@@ -11,6 +11,7 @@ import pytest
 from litrig import workflows
 from litrig.workflows.reporting.charts import color_of
 from tests.projects import At, crash, fit_theirs
+from tests.stock import Crash
 
 
 class Page(HTMLParser):
@@ -112,7 +113,7 @@ assert "torch" not in sys.modules
 
 def test_status_of_several_runs_is_the_worst(litrig):
     fit_theirs("runs/a", max_steps=2)
-    with pytest.raises(MemoryError):
+    with pytest.raises(Crash):
         fit_theirs("runs/sweep/b", At("on_train_batch_end", 1, action=crash))
     Path("runs/notes.txt").touch()
     header, first, second = litrig("status", "runs", status=1).splitlines()
