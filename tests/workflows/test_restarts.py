@@ -43,6 +43,7 @@ ACTIONS = {
     "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "hang": lambda: time.sleep(600),
+    "stop and hang": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(600)),
     "freeze": hold_the_interpreter,
     "wait": wait_for_a_stop,
     "stop file": lambda: Path("run/STOP").touch(),
@@ -136,8 +137,10 @@ def test_a_signal_to_the_agent_stops_the_run_with_no_step_lost(tokens, signum, g
 
 
 @pytest.mark.slow
-def test_the_stop_file_is_no_failure(tokens):
-    ended(start(tokens, "--restarts=2", faults("stop file@2")), 143)
+@pytest.mark.parametrize(("fault", "devices"), [("stop file@2", 1), ("stop and hang@2@1", 2)])
+def test_a_stop_that_bypasses_the_agent_is_no_failure(tokens, fault, devices):
+    options = (f"--trainer.devices={devices}", "--heartbeat.grace_seconds=2")
+    ended(start(tokens, "--restarts=2", faults(fault), *options), 143)
     assert restarts() == []
 
 
@@ -151,11 +154,12 @@ def test_killing_the_agent_leaves_no_process_even_if_one_is_frozen(tokens):
 
 
 @pytest.mark.slow
-def test_a_frozen_process_is_replaced(litrig, tokens):
+def test_a_frozen_or_hung_process_is_replaced(litrig, tokens):
     litrig(*gpt_args(tokens, "whole"))
-    ended(start(tokens, "--restarts=2", faults("freeze@3"), *QUICK_TO_NOTICE), 0)
+    ended(start(tokens, "--restarts=2", faults("freeze@3", "hang@5"), *QUICK_TO_NOTICE), 0)
     assert_same_weights("whole", "run")
     assert restarts()[0][0] == 3 and re.match("The process was frozen|Hung", restarts()[0][1])
+    assert restarts()[1][0] == 5 and restarts()[1][1].startswith("Hung")
 
 
 @pytest.mark.slow

@@ -130,8 +130,8 @@ class Attempt:
         if 2 in statuses:
             return Outcome(2)
         stops = [status for status in statuses if status and _is_stop(status)]
-        # If rank 0 failed to save on its way out, the stop was no clean one.
-        if stops and statuses[0] != 1:
+        # One is enough: if it hung and was ended, the others fail on a closed connection. A failed save fails them all.
+        if stops:
             return Outcome(128 + (stop.received or abs(stops[0]) % 128))
         return Outcome(1, self.ranks[0].step, self._cause())
 
