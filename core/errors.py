@@ -44,6 +44,12 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch has a type for a GPU's memory alone, and a plain RuntimeError for the CPU's and Apple's.
+    is_said = isinstance(error, RuntimeError) and any(text in str(error) for text in ("CPUAllocator", "out of memory"))
+    return is_said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
 def set_summary(error: BaseException, text: str) -> None:
     """Gives an error a better line for ``litrig status`` than its own first."""
     vars(error)["litrig_summary"] = text

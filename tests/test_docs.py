@@ -27,6 +27,7 @@ def test_the_python_examples():
     assert [path.parts[1] for path in sorted(Path().glob("runs/*/checkpoints/last.ckpt"))] == ["demo", "line"]
 
 
+@pytest.mark.slow
 def test_adding_a_model_with_each_command_in_a_new_process():
     for example in python_examples("adding-a-model"):
         if file := re.match(r"# (\w+\.py)\n", example):
@@ -44,6 +45,7 @@ def test_adding_a_model_with_each_command_in_a_new_process():
     assert "inputs.json" in exported
 
 
+@pytest.mark.slow
 def test_adding_a_model_in_a_notebook():
     bigram, training, _ = python_examples("adding-a-model")
     Path("cells.py").write_text(bigram + training.replace("from bigram import Bigram", ""))

@@ -77,6 +77,7 @@ def as_stock(script):
     return "import sys; sys.modules['litrig'] = None\n" + stock
 
 
+@pytest.mark.slow
 def test_without_the_one_line_their_project_is_a_stock_one():
     status, printed = run_their_script("stock", as_stock)
     assert status == 0
@@ -84,6 +85,7 @@ def test_without_the_one_line_their_project_is_a_stock_one():
     assert not Path("stock/runs").exists()
 
 
+@pytest.mark.slow
 def test_with_the_one_line_their_project_resumes_in_the_middle_of_an_epoch():
     def stopped_at_step_27(script):
         stop = "Module.on_train_batch_end = lambda self, *_: self.global_step == 27 and signal.raise_signal(15)"

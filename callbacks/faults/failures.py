@@ -31,12 +31,6 @@ class Failure(TypedDict):
     traceback: str
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # torch has a type for a GPU's memory alone, and a plain RuntimeError for the CPU's and Apple's.
-    is_said = isinstance(error, RuntimeError) and any(text in str(error) for text in ("CPUAllocator", "out of memory"))
-    return is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 def memory_cure(is_our_model: bool) -> str:
     if not is_our_model:
         return respell(

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...core import lightning_internals as internals
 from ...core import stop
-from ...core.errors import RunError, Unanswered, UserError, first_line, set_summary
+from ...core.errors import RunError, Unanswered, UserError, first_line, is_out_of_memory, set_summary
 from ...core.lightning_internals import LoopHooks
 from ...core.messages import log, say, warn
 from ...core.parallel.ranks import alone
@@ -26,7 +26,7 @@ from ..reseed import Reseed
 from ..resume.rank_states import plain_rank_state
 from ..state.project import carries_gradients, is_foreign
 from ..state.snapshot import Layout
-from .failures import FailureFiles, is_out_of_memory, memory_cure, summary_of
+from .failures import FailureFiles, memory_cure, summary_of
 from .marks import Mark
 
 _STEPS_BETWEEN_SURVEYS = 100

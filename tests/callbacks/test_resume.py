@@ -43,7 +43,10 @@ def assert_same_run(first, second):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end", "on_validation_batch_start"])
+@pytest.mark.parametrize(
+    "hook",
+    [pytest.param("on_train_batch_start", marks=pytest.mark.slow), "on_train_batch_end", "on_validation_batch_start"],
+)
 def test_a_signal_at_every_step_changes_nothing(setup, hook):
     whole, _ = fit_theirs("whole", **SETUPS[setup])
     steps = history("whole", "val_loss")

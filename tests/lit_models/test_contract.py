@@ -82,12 +82,15 @@ def test_stop_and_resume(litrig, preset):
     assert history("whole", "train/loss", "val/loss") == history("run", "train/loss", "val/loss")
 
 
+@pytest.mark.slow
 def test_an_exception_and_a_bad_gradient_lose_nothing(litrig, preset):
     def args(run_dir, *extra):
         spoil = f"--trainer.callbacks+={__name__}.BadGradient"
         return fit_args(preset, run_dir, "--trainer.max_steps=3", "--trainer.limit_val_batches=0", spoil, *extra)
 
-    assert "step 2 is not finite" in litrig(*args("run", "--checkpoint.skip_nan_updates=1", FAIL), status=1)
+    printed = litrig(*args("run", "--checkpoint.skip_nan_updates=1", FAIL), status=1)
+    assert "step 2 is not finite" in printed
+    assert "litrig: Out of memory. Add --model.activation_checkpointing" in printed
     assert last_checkpoint("run")["global_step"] == 2
     litrig(*args("run", "--checkpoint.skip_nan_updates=1"))
     litrig(*args("whole", "--checkpoint.skip_nan_updates=1"))

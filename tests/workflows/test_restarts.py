@@ -82,6 +82,7 @@ def restarts(run_dir="run"):
     return [(restart["step"], restart["cause"]) for restart in workflows.status(run_dir)["restarts"]]
 
 
+@pytest.mark.slow
 def test_crashes_end_in_the_unbroken_weights_and_are_shown(litrig, tokens):
     litrig(*gpt_args(tokens, "whole"))
     printed = ended(start(tokens, "--restarts=3", faults("raise@3", "segfault@5", "kill@9")), 0)

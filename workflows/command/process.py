@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ...core import stop
-from ...core.errors import RunError, UserError, first_line
+from ...core.errors import RunError, UserError, first_line, is_out_of_memory, summary
 from ...core.options import spelled_as
 from ...core.secrets import redact
 
@@ -63,6 +63,9 @@ def exit_status_of(command: Callable[[], int]) -> int:
         if _is_bad_path(error):
             _print_error(f"{first_line(error)}. Give another path, or mend this one.")
             return 2
+        if is_out_of_memory(error) and summary(error) != first_line(error):  # a fit has added the cure
+            _print_error(summary(error))
+            return 1
         text = "".join(traceback.format_exception(error))
         if redact(text) == text:
             raise
