@@ -144,6 +144,7 @@ class ProjectState:
         #: The kind of each callable, by path, when it was last looked at.
         self._transforms: dict[str, str] = {}
         self._warned_of: set[str] = set()
+        self._length = trainer.max_steps, trainer.max_epochs
         #: Saved again even if they have not changed since: a notebook's module had them before this fit began.
         self._restored: set[str] = set()
 
@@ -169,6 +170,7 @@ class ProjectState:
         """Marks the end of the hooks that every start of the run calls again."""
         self._weights.update({id(weight): weight for weight in self._trainer.lightning_module.parameters()})
         self._at_first_epoch = self._tracker()
+        self._length = self._trainer.max_steps, self._trainer.max_epochs
         self._checked_structure()
 
     def train_loaders_made(self) -> None:
@@ -238,6 +240,7 @@ class ProjectState:
         self._at_fit_start.restore({}, device, keep=lambda path, _: not path.startswith("trainer."))
 
     def save(self) -> SavedProject:
+        self._warn_of_new_length()
         changes = self._at_first_epoch.changes(also=self._restored)
         start_changes = _without_text(self._at_fit_start.changes(), changes)
         # What a finder keeps is a record of its search.
@@ -309,6 +312,15 @@ class ProjectState:
         found = self._structure().found
         share_memory(found, saved.get("shared_memory", {}))
         restore_held_states(found, self._trainer.optimizers, saved.get("held_states", {}))
+
+    def _warn_of_new_length(self) -> None:
+        length = self._trainer.max_steps, self._trainer.max_epochs
+        if length != self._length and self._trainer.is_global_zero:
+            warn(
+                "A hook has changed the run's length, and a resume would go by the Trainer's arguments again. Give the "
+                "longest length, and set trainer.should_stop to end sooner."
+            )
+        self._length = length
 
     def _warn_of_iterators(self, found: Survey) -> None:
         paths = _outside_data(iterators_in(found)) - self._warned_of

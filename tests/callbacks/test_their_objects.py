@@ -278,6 +278,15 @@ def test_an_iterator_of_the_modules_own_is_named_before_the_first_step(capsys):
     assert "the place of the iterator module.unlabelled" in capsys.readouterr().err
 
 
+def test_a_length_that_a_hook_changes_is_named(capsys):
+    class Shortens(Net):
+        def on_train_epoch_start(self):
+            self.trainer.fit_loop.max_epochs = 2
+
+    Project(Shortens).fit("run")
+    assert capsys.readouterr().err.count("A hook has changed the run's length") == 1
+
+
 def test_a_transform_that_another_hook_replaces_is_named(capsys):
     class Late(Net):
         train_dataloader = SwapsATransform.train_dataloader
