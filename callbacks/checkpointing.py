@@ -31,7 +31,7 @@ from .resume.best import Best
 from .resume.fit_state import FitState, RankState
 from .resume.obstacles import obstacles
 from .resume.rank_states import add_rank_states, plain_rank_state
-from .resume.start import Start, limits
+from .resume.start import Start
 from .resume.writer import CheckpointWriter, Save
 from .watch.fit_tracker import current_shard
 from .watch.fresh_metrics import as_numbers
@@ -146,7 +146,7 @@ class Checkpointing(Callback, LoopHooks):
     def _optimizers_built(self, trainer: Trainer) -> None:
         start = self.start
         start.optimizers_built(trainer, may_start_over=self._has_finished_a_fit)
-        self.state.is_same_command = start.is_same_command(trainer)
+        self.state.is_same_command = start.is_same_command()
         self.state.optimizers_built(trainer, start.checkpoint)
         start.checkpoint = {}
         # Early stopping may have asked for a stop that min_epochs has held off so far.
@@ -390,7 +390,7 @@ class Checkpointing(Callback, LoopHooks):
             place=phase,
             epoch=epoch,
             stopped_early=trainer.should_stop and not on_any_rank(trainer, is_out_of_time(trainer)),
-            limits=limits(trainer),
+            limits=self.start.limits,
             best=self.best.score,
             validation_sample=self.best.sample,
             metrics=as_numbers(internals.latest_metrics(trainer)),

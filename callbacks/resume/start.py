@@ -25,10 +25,6 @@ from . import settings
 from .checkpoint_files import repair_last
 
 
-def limits(trainer: Trainer) -> list[int | None]:
-    return [trainer.max_steps, trainer.max_epochs]
-
-
 class Start(LoopHooks):
     """One fit's start. The settings become known in three stages, and each is compared as soon as it is.
 
@@ -57,6 +53,8 @@ class Start(LoopHooks):
         self.differences: settings.Differences = {}
         #: Whether this fit differs from the last in a way that no checkpoint records yet.
         self.is_changed = False
+        #: The command's max_steps and max_epochs. A start hook may change the Trainer's, as SWA's adds an epoch.
+        self.limits: list[int | None] = []
         self._run_id: str | None = None
 
     def checkpoint_to_read(self, trainer: Trainer, path: str | None) -> str | None:
@@ -156,6 +154,7 @@ class Start(LoopHooks):
 
     def optimizers_built(self, trainer: Trainer, may_start_over: bool) -> None:
         """``may_start_over`` is for a second fit on the same Trainer, which goes on from the weights in memory."""
+        self.limits = [trainer.max_steps, trainer.max_epochs]
         step = -1 if self.loaded_step is None else self.loaded_step
         highest, lowest = largest_over_ranks(trainer, step, -step)
         require(highest == -lowest, f"The ranks see different checkpoints in {self.run}. All nodes must share it.")
@@ -171,8 +170,8 @@ class Start(LoopHooks):
             is_retuned = any(name.startswith(section) for name in self.differences)
             settings.apply_optimizer_settings(trainer, self.checkpoint, is_retuned)
 
-    def is_same_command(self, trainer: Trainer) -> bool:
-        return self.saved.get("limits") == limits(trainer) and not self.differences
+    def is_same_command(self) -> bool:
+        return self.saved.get("limits") == self.limits and not self.differences
 
     def loaders_made(self, trainer: Trainer, loaders: list[object]) -> None:
         """Records the data that is being trained on, which a reload may change."""

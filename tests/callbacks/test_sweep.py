@@ -9,7 +9,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, assume, given, note, settings
+from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
 from hypothesis import strategies as st
 from lightning.pytorch import callbacks
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -74,6 +74,11 @@ def test_unbroken_it_trains_as_under_a_stock_trainer(name):
     case.project(is_random=False).assert_trains_as_stock(case.has_draws)
 
 
+def test_a_run_that_stopped_early_stays_finished_though_swa_has_added_an_epoch():
+    project = combined([CASES["stopping in an epoch"], CASES["swa linear"]], LOADERS["with replacement"])
+    assert project.fit("run").global_step == project.fit("run").global_step == 7
+
+
 def combined(cases, make_loader):
     def options():
         own = [case.options() for case in cases]
@@ -102,6 +107,7 @@ STOPS = st.tuples(
 
 
 @pytest.mark.slow
+@seed(0)
 @settings(max_examples=25, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
 @given(st.randoms(use_true_random=True), st.lists(STOPS, min_size=2, max_size=3))
 def test_any_combination_resumes_exactly(choice, stops):

@@ -22,13 +22,14 @@ def resumes(make_loader, capsys, module=Net, every=2, **options):
 
 
 class Positioned(IterableDataset):
-    def __init__(self, augments=True):
+    def __init__(self, augments=True, first_share=13):
         self.position = 0
+        self.first_share = first_share
         self.augments = augments
 
     def __iter__(self):
         worker = get_worker_info()
-        share = (ROWS[:13], ROWS[13:])[worker.id] if worker else ROWS
+        share = (ROWS[: self.first_share], ROWS[self.first_share :])[worker.id] if worker else ROWS
         while self.position < len(share):
             self.position += 1
             yield share[self.position - 1] + (noise() if self.augments else 0)
@@ -49,7 +50,8 @@ def test_a_datasets_own_state_is_restored_with_no_batch_lost_to_prefetch(workers
 @pytest.mark.parametrize("workers", WORKERS)
 def test_torchdata_over_a_stream(workers, capsys):
     loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    assert REPLAYED not in resumes(lambda: loader(Positioned(augments=not workers), 1, **workers), capsys, every=7)
+    # Equal shares: torchdata would start a worker's dataset again that has ended and rewound itself.
+    assert REPLAYED not in resumes(lambda: loader(Positioned(not workers, 9), 1, **workers), capsys, every=7)
 
 
 def test_torchdata_falls_back_to_a_replay_where_a_short_batch_has_rewound_a_workers_dataset(capsys):
