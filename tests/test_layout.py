@@ -32,6 +32,7 @@ OTHER_PRIVATE_NAMES = {
     *("_exit", "_current_frames", "_fields", "_content"),  # of os, sys, named tuples and OmegaConf
     *("_iterator", "_get_iterator", "_version"),  # of torch's loaders and tensors
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),  # of torch's modules
+    *("_load_from_state_dict", "_load_state_dict_pre_hooks"),
     *("_upload_mode", "_is_uploaded"),  # of the Hub client's commit operations
     *("_non_persistent_buffers_set", "_utils", "_flatten_dense_tensors", "_foreach_copy_"),
 }

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from lightning import Trainer
+from torch import nn
 
 from ...core import lightning_internals as internals
 from ...core.errors import require
@@ -128,7 +129,8 @@ class Start(LoopHooks):
 
     def check_shapes(self, trainer: Trainer) -> None:
         module = trainer.lightning_module
-        if self.checkpoint and not with_own_hook(trainer, "on_load_checkpoint").count(module):
+        may_adapt = module in with_own_hook(trainer, "on_load_checkpoint")
+        if self.checkpoint and not may_adapt and not any(map(_loads_in_its_own_way, module.modules())):
             settings.check_shapes(self.checkpoint["state_dict"], module, self.source or shown(self.run.last))
 
     def is_past_the_end(self, trainer: Trainer) -> bool:
@@ -202,6 +204,12 @@ class Start(LoopHooks):
             say(f"Going on with changed settings:{settings.listed(self.differences)}")
         if moved := settings.differences(self.saved.get("environment", {}), environment(trainer)):
             warn(f"The run goes on, but its rounding may differ from an unbroken run's:{settings.listed(moved)}")
+
+
+def _loads_in_its_own_way(layer: nn.Module) -> bool:
+    """Such a layer may take weights of another shape, as a quantization observer does."""
+    loaders = (type(layer).load_state_dict, type(layer)._load_from_state_dict)
+    return bool(layer._load_state_dict_pre_hooks) or not all(one.__module__.startswith("torch.nn.") for one in loaders)
 
 
 def _revive_states(trainer: Trainer, checkpoint: Checkpoint) -> None:

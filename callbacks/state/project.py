@@ -22,6 +22,8 @@ from .unsurveyed import held_states, outer_generators, restore_held_states
 from .values import SMALL, size_of
 from .weights import share_memory, shared_memory
 
+#: The classes in which Lightning defines its hooks.
+_DEFAULT_HOOKS = ("Callback.", "ModelHooks.", "DataHooks.", "CheckpointHooks.", "LightningModule.")
 #: Those of Lightning's callbacks that keep state outside their ``state_dict``.
 _LIGHTNINGS_TRACKED = ("ModelCheckpoint", "StochasticWeightAveraging", "WeightAveraging", "SpikeDetection")
 #: What Lightning's own callbacks replace at the start of an epoch, besides their attributes.
@@ -87,7 +89,7 @@ def with_own_hook(trainer: Trainer, *names: str) -> list[Any]:
 
     def defines(part: object, name: str) -> bool:
         hook = getattr(part, name, None)
-        is_default = getattr(hook, "__qualname__", "").startswith(("Callback.", "ModelHooks.", "DataHooks."))
+        is_default = getattr(hook, "__qualname__", "").startswith(_DEFAULT_HOOKS)
         return hook is not None and not is_default and not getattr(hook, "__module__", "").startswith("litrig.")
 
     parts = [*foreign_callbacks(trainer), trainer.lightning_module]

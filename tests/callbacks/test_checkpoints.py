@@ -163,3 +163,14 @@ def test_the_callbacks_serve_under_a_stock_trainer():
         fit("run", At("on_train_batch_end", 14, action=crash))
     fit("run")
     assert_same_weights("whole", "run")
+
+
+def test_a_checkpoint_between_steps_has_no_gradients():
+    fit_theirs("run", At("on_after_backward", 2))
+    assert "gradients" not in last_checkpoint("run")["litrig_ranks"][0]["state"]
+
+
+def test_weights_that_do_not_fit_are_named():
+    fit_theirs("run", At("on_after_backward", 2))
+    with pytest.raises(UserError, match=r"(?s)do not fit this model.*net\.0\.weight"):
+        fit_theirs("run", model={"width": 8}, allow_changes=True)

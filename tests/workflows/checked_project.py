@@ -17,12 +17,11 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from litrig import workflows
 
 CALLS = itertools.count()
-NOISE = np.random.default_rng(0)
 
 
 def noisy_collate(samples):
     inputs, targets = default_collate(samples)
-    return inputs + float(NOISE.normal()), targets
+    return inputs + next(CALLS) / 100, targets
 
 
 class Model(L.LightningModule):

@@ -191,7 +191,7 @@ def test_other_habits_pass(forked, command, options, said):
         ("generator", "not repeatable", ["in step 1: loss (", "default_rng"]),
         ("iterator", "not resumable", ["in step 3: loss (", "the insides of module.signs (cycle)."]),
         ("rate", "not resumable", ["in step 3: learning rate: optimizer 0 group 0 (0.01 instead of 0.003333)"]),
-        ("noise", "not resumable", ["at the start of step 3: batch[0].", "a generator in a global"]),
+        ("noise", "not resumable", ["at the start of step 3: batch[0].", "a counter in a global"]),
         ("dated", "not resumable", ["another run folder"]),
         ("wipe", "not resumable", ["went back to step 1"]),
         ("crash-on-resume", "not resumable", ["status 1", "cannot go on"]),

@@ -35,7 +35,7 @@ _UNREPEATABLE_CURES = {
 _UNRESUMABLE_CURES = {
     "place": "The resumed run has other epochs or validations. Keep the data's length and the Trainer's limits alike.",
     "batch": (
-        "The data depends on state that is not saved, such as a generator in a global, a closure or a worker. Draw "
+        "The data depends on state that is not saved, such as a counter in a global, a closure or a worker. Draw "
         "from torch, numpy.random or random themselves, which litrig seeds for each batch, or give the stream "
         "state_dict and load_state_dict."
     ),
