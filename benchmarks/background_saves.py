@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--gigabytes", type=float, default=1.07)
     parser.add_argument("--folder", default=None)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=15, help="after each save; they should outlast its writing")
+    parser.add_argument("--steps", type=int, default=10, help="after each save; they should outlast its writing")
     args = parser.parse_args()
     torch.set_num_threads(1)
     quiet()

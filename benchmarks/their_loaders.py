@@ -1,6 +1,6 @@
 """What it costs that the rig takes over a plain DataLoader, and what a resume deep in an epoch costs.
 
-python -m benchmarks.their_loaders [--only speed | resume]
+python -m benchmarks.their_loaders [--only loader | speed | resume]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import signal
 import tempfile
 import time
 from functools import partial
+from itertools import islice
 from statistics import median
 from unittest import mock
 
@@ -20,12 +21,16 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from benchmarks.setting import quiet
 from litrig import workflows
+from litrig.callbacks import Checkpointing
 from litrig.callbacks.resume.fit_state import FitState
 from litrig.core import Stopped
+from litrig.core.lightning_internals import find_callback
 
 OPTIONS = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 BATCHES = 150
 WARM_UP = 20
+TURNS = 150
+TURN_BATCHES = 8
 IMAGES = torch.randn(1024, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 
@@ -80,12 +85,44 @@ def batches_a_second(make_trainer, make_loader):
     return clock.rate
 
 
-def speed(scratch, rounds):
-    loaders = {
-        "shuffled": lambda: DataLoader(Images(50_000), 128, shuffle=True),
-        "shuffled, one worker": lambda: DataLoader(Images(50_000), 128, shuffle=True, num_workers=1),
+def loaders(size):
+    return {
+        "shuffled": lambda: DataLoader(Images(size), 128, shuffle=True),
+        "shuffled, one worker": lambda: DataLoader(Images(size), 128, shuffle=True, num_workers=1),
         "stream": lambda: DataLoader(ImageStream(), 128),
     }
+
+
+class ReadInTurns(lightning.Callback):
+    """Reads from the fit's adopted loader and from a bare one, in short turns and with no training between."""
+
+    def __init__(self, bare):
+        self.bare = iter(bare)
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = True
+        sides = self.bare, find_callback(trainer, Checkpointing).state.feed
+        self.seconds = torch.zeros(TURNS, 2)
+        for turn in range(TURNS):
+            for side in (0, 1) if turn % 2 else (1, 0):
+                list(islice(sides[side], 3))  # what a worker has read ahead
+                began = time.perf_counter()
+                list(islice(sides[side], TURN_BATCHES))
+                self.seconds[turn, side] = time.perf_counter() - began
+
+
+def loader_alone(scratch):
+    print("| loader | bare, batches a second | kept when adopted |\n|---|---|---|")
+    for name, make_loader in loaders(128 * 2 * TURNS * TURN_BATCHES).items():
+        lightning.seed_everything(0, verbose=False)
+        reader = ReadInTurns(make_loader())
+        trainer = workflows.trainer(tempfile.mkdtemp(dir=scratch), max_epochs=1, callbacks=[reader], **OPTIONS)
+        trainer.fit(Classifier(1), make_loader())
+        bare, adopted = reader.seconds.T
+        print(f"| {name} | {TURN_BATCHES / bare.median():.0f} | {quartiles(bare / adopted)} |")
+
+
+def speed(scratch, rounds):
     stock = partial(lightning.Trainer, enable_checkpointing=False)
 
     def rig(**options):
@@ -97,7 +134,7 @@ def speed(scratch, rounds):
 
     sides = [partial(batches_a_second, stock), unadopted, partial(batches_a_second, rig)]
     print("| loader | stock, batches a second | kept by adopting the loader | by the whole rig |\n|---|---|---|---|")
-    for name, make_loader in loaders.items():
+    for name, make_loader in loaders(50_000).items():
         rates = torch.zeros(rounds, len(sides))
         for number in range(rounds):
             # Each goes first in turn, so that a machine that drifts favours none.
@@ -168,15 +205,17 @@ def resume(scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("speed", "resume"))
+    parser.add_argument("--only", choices=("loader", "speed", "resume"))
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     torch.set_num_threads(1)
     quiet()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
-        if args.only != "resume":
+        if args.only in (None, "loader"):
+            loader_alone(scratch)
+        if args.only in (None, "speed"):
             speed(scratch, args.rounds)
-        if args.only != "speed":
+        if args.only in (None, "resume"):
             resume(f"{scratch}/run")
 
 
