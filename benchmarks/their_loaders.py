@@ -9,6 +9,7 @@ import io
 import signal
 import tempfile
 import time
+from collections import deque
 from functools import partial
 from itertools import islice
 from statistics import median
@@ -105,9 +106,9 @@ class ReadInTurns(lightning.Callback):
         self.seconds = torch.zeros(TURNS, 2)
         for turn in range(TURNS):
             for side in (0, 1) if turn % 2 else (1, 0):
-                list(islice(sides[side], 3))  # what a worker has read ahead
+                deque(islice(sides[side], 3), maxlen=0)  # what a worker has read ahead
                 began = time.perf_counter()
-                list(islice(sides[side], TURN_BATCHES))
+                deque(islice(sides[side], TURN_BATCHES), maxlen=0)
                 self.seconds[turn, side] = time.perf_counter() - began
 
 

@@ -88,7 +88,8 @@ class Snapshot:
         self._requires_grad = [weight.requires_grad for weight in layout.parameters]
         self._closed = list(map(_surface, layout.closed))
         self._undo: list[Callable[[], object]] = [partial(_refill, items, list(items)) for items in layout.lists]
-        self._undo += [partial(object.__setattr__, *slot, getattr(*slot, None)) for slot in layout.slots]
+        for owner, name in layout.slots:
+            self._undo.append(partial(object.__setattr__, owner, name, getattr(owner, name, None)))
         self._checks: list[Callable[[], bool]] = []
         self._tensors: list[Tensor] = []
         self._large: dict[int, tuple[Any, int | None, Sign]] = {}
