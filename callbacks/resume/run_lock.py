@@ -1,22 +1,19 @@
 """Keeps to one fit at a time in a run folder."""
 
 import contextlib
-import errno
 import time
 
-from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from lightning import Callback, LightningModule, Trainer
 
 from ...core.errors import UserError, first_line, require
 from ...core.files import read_json, remove_partials
 from ...core.messages import end_log, say, start_log
+from ...core.parallel.locks import can_lock
 from ...core.parallel.ranks import on_rank_zero
 from ...core.run import owner
 from ...core.run.folder import RunFolder
 from ...core.run.health import ENDED, is_alive, verdict
-
-#: What a file system without flock answers. Lustre and some NFS and FUSE mounts are such.
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class RunLock(Callback):
@@ -49,27 +46,19 @@ class RunLock(Callback):
 
     def _is_free(self) -> bool:
         """Takes the lock if the file system has locks. If it has none, asks whether the last owner is alive."""
+        if not can_lock(self.run.lock):
+            alive = {is_alive(process) for process in owner.owners(self.run)}
+            return True not in alive and not (None in alive and self._heart_beats())
         lock = FileLock(self.run.lock, thread_local=False)
         try:
             # A moment's patience, for a process that was killed just now and is still being taken down.
             lock.acquire(timeout=1)
         except Timeout:
-            if not isinstance(lock, SoftFileLock):
-                # A killed fit's loader workers may still hold the lock that they inherited.
-                return {is_alive(process) for process in owner.owners(self.run)} == {False}
-        except NotImplementedError:
-            pass  # how older versions of filelock say that there is no flock
-        except OSError as error:
-            if error.errno not in _NO_FLOCK:
-                raise
-        else:
-            if not isinstance(lock, SoftFileLock):
-                self._lock = lock
-                # A fit that took the folder from such workers has no lock.
-                return not any(map(is_alive, owner.owners(self.run)))
-            lock.release()  # filelock's stand-in for flock is a file, which a kill would leave behind
-        alive = {is_alive(process) for process in owner.owners(self.run)}
-        return True not in alive and not (None in alive and self._heart_beats())
+            # A killed fit's loader workers may still hold the lock that they inherited.
+            return {is_alive(process) for process in owner.owners(self.run)} == {False}
+        self._lock = lock
+        # A fit that took the folder from such workers has no lock.
+        return not any(map(is_alive, owner.owners(self.run)))
 
     def _heart_beats(self) -> bool:
         """Watches the heartbeat of a fit on another machine, until it beats again or has missed too many."""

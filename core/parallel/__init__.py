@@ -1,1 +1,1 @@
-"""The other processes of a run: its ranks and its loader workers."""
+"""The other processes of a run: its ranks, its loader workers, and the locks between them."""

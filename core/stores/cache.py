@@ -4,11 +4,10 @@ import hashlib
 from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
-
 from ..errors import UserError, require
 from ..files import PARTIAL, write_json
 from ..messages import say, warn
+from ..parallel.locks import one_at_a_time
 from ..run.folder import RunFolder, StrPath
 from .addresses import store_at
 from .errors import Damaged, explained
@@ -27,7 +26,7 @@ def keep(read: Reader, sha256: str, folder: Path, name: str, source: object) -> 
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     # The ranks of one machine all come here at once.
-    with FileLock(folder.with_name(f"{folder.name}.lock")):
+    with one_at_a_time(folder.with_name(f"{folder.name}.lock")):
         if not path.exists():
             say(f"Downloading {name} from {source}.")
             incoming = path.with_name(f".{path.name}{PARTIAL}")

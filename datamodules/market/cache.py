@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from filelock import FileLock
 
 from ...core.errors import RunError, UserError, first_line
 from ...core.files import atomic_folder, digest, file_state, read_json, remove_partials, write_json
 from ...core.messages import say, warn
+from ...core.parallel.locks import one_at_a_time
 from ...core.run.folder import shown
 from .blocks import ARRAY_TYPES, Block, CancelledError, build
 from .features import FEATURES
@@ -126,7 +126,7 @@ class BlockCache:
         block_folder = self.folder / block.key
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".lock"):
+            with one_at_a_time(self.folder / ".lock"):
                 if _verified_marker(block_folder).exists() or _verify(block_folder, block.key):
                     return
                 # Earlier releases wrote no checksum. Their blocks are built again without a warning.

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from ...core.errors import UserError, require
 from ...core.files import content_digest, digest, remove_partials
 from ...core.messages import say
 from ...core.options import given_in_section
+from ...core.parallel.locks import one_at_a_time
 from ...core.raw_data import Meta, Options, RawFormat
 from ...core.run.checkpoint import Checkpoint, model_info
 from ...core.run.folder import StrPath, shown
@@ -80,7 +79,7 @@ def prepare_once(raw_format: RawFormat, path: str, options: Options, store: Path
         files = raw_format.list_files(path, options) if _is_local(path) else [path]
         settings = {name: _option_content(raw_format, name, value) for name, value in options.items()}
         store.mkdir(parents=True, exist_ok=True)
-        with FileLock(store / ".lock"):
+        with one_at_a_time(store / ".lock"):
             remove_partials(store)
             if path in DEMOS:
                 files = write_demo(raw_format.name, path, store)
