@@ -97,7 +97,8 @@ class Uploader:
         if is_lost(self.run):
             return
         if self._is_behind():
-            self._record(error=self.backup["error"] or f"the last upload did not finish within {grace:g} s")
+            self.backup |= {"error": self.backup["error"] or f"the last upload did not finish within {grace:g} s"}
+            self._write_record()
             held = "no checkpoint" if self.backup["step"] is None else f"step {self.backup['step']}"
             warn(
                 f"BACKUP FAILED: {self.backup['error']}. {self.store} has {held}; the newest checkpoint is only in "
@@ -107,7 +108,11 @@ class Uploader:
             say(f"{self.store} has step {self.backup['step']}.")
 
     def abandon(self) -> None:
-        """Makes no further commit. An upload in flight is left to its daemon thread."""
+        """Makes no further commit.
+
+        An upload in flight is left to its daemon thread, which from now on says and records nothing: the log and the
+        run folder may be the next fit's by the time it ends.
+        """
         self._closed.set()
         self._closing.set()
         writers_here.discard(self.writer)
@@ -156,6 +161,8 @@ class Uploader:
                 self._record(error="another machine wrote there a moment ago, and may still be running")
             return "outage"
         except Exception as error:
+            if self._closed.is_set():
+                return "outage"
             refused = is_refusal(error)
             problem = reason(error)
             if refused and (is_backup or problem != self.backup["error"]):
@@ -245,7 +252,9 @@ class Uploader:
                 self.store.free_space(self._remote)
                 self._is_tidy = True
             except Exception as error:  # an outage is told by the upload, and the next one tries again
-                (warn if is_refusal(error) else log)(f"Cannot delete the old files in {self.store} ({reason(error)}).")
+                if not self._closed.is_set():
+                    tell = warn if is_refusal(error) else log
+                    tell(f"Cannot delete the old files in {self.store} ({reason(error)}).")
 
     def _claim(self) -> None:
         """Reads the manifest, and raises unless the backup is this process's to write."""
@@ -352,8 +361,10 @@ class Uploader:
 
     def _record(self, **changes: Any) -> None:
         self.backup = self.backup | changes
-        if is_lost(self.run):
-            return
+        if not self._closed.is_set() and not is_lost(self.run):
+            self._write_record()
+
+    def _write_record(self) -> None:
         try:
             write_json(self.run.backup, self.backup, durable=False)
         except OSError as error:

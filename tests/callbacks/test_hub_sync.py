@@ -261,6 +261,21 @@ def test_the_grace_time_bounds_the_last_upload(hub, capsys):
     assert hub.backed_up_step(REPO, "run") == 0
 
 
+def test_an_upload_that_fails_after_its_fit_has_ended_leaves_the_next_fit_alone(hub, capsys):
+    fit_has_ended = threading.Event()
+    hub.fault = lambda route: fit_has_ended.wait(30) and 403 if route == "put" else None
+    others = set(threading.enumerate())
+    fit("run", stop_at(1), hub={"grace_seconds": 1.5, "timeout_seconds": 60})
+    uploads = [thread for thread in set(threading.enumerate()) - others if thread.name == "backup"]
+    capsys.readouterr()
+    Path("run/backup.json").write_text("the next fit's")
+    fit_has_ended.set()
+    for upload in uploads:
+        upload.join(60)
+    assert "WARNING" not in capsys.readouterr().err
+    assert Path("run/backup.json").read_text() == "the next fit's"
+
+
 def test_only_this_runs_superseded_checkpoints_are_deleted(hub):
     fit("run-2", stop_at(2), model={"lr": 0.5})
     fit("run-2", stop_at(3), model={"lr": 0.5})
