@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ..core.errors import RunError, first_line
@@ -11,6 +10,7 @@ from ..core.files import atomic_file
 from ..core.run.checkpoint import Checkpoint
 from ..core.run.folder import shown
 from ..core.run.reading import load_safely, read_checkpoint, restore_types
+from .sharding.staging import save_joined
 
 #: ddp_spawn hands its weights back to the main process in this file, which holds a bare state dict.
 _SPAWN_RESULT = ".temp.ckpt"
@@ -36,7 +36,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             return  # Lightning's SLURM handler would repeat the save that litrig has just made
         try:
             with atomic_file(path) as file:
-                torch.save(checkpoint, file)
+                save_joined(checkpoint, file)
         except (OSError, RuntimeError) as error:
             raise write_failure(path.parent, error) from error
 

@@ -15,7 +15,6 @@ from lightning import Callback, LightningModule, Trainer
 from ..core import lightning_internals as internals
 from ..core.errors import require, require_positive
 from ..core.lightning_internals import LoopHooks
-from ..core.messages import warn
 from ..core.parallel.ranks import largest_over_ranks, on_any_rank, on_rank_zero
 from ..core.run.checkpoint import RANK_STATES, RUN_STATE, Checkpoint, LoopPhase, RunState, stamp
 from ..core.run.environment import environment
@@ -29,7 +28,7 @@ from .faults.losses import LossWatch
 from .resume import checkpoint_files, train_end
 from .resume.best import Best
 from .resume.fit_state import FitState, RankState
-from .resume.obstacles import obstacles
+from .resume.obstacles import say_if_exact
 from .resume.rank_states import add_rank_states, plain_rank_state
 from .resume.start import Start
 from .resume.writer import CheckpointWriter, Save
@@ -158,8 +157,7 @@ class Checkpointing(Callback, LoopHooks):
         self._record_loaders(trainer)
         start.training_starts(trainer)
         if trainer.is_global_zero:
-            for obstacle in obstacles(trainer):
-                warn(f"A resume of this run will not be exact. {obstacle}")
+            say_if_exact(trainer)
         self._has_trained = True
         self._losses.restore(start.saved)
         self._note_save(trainer)

@@ -7,6 +7,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from ..core.errors import require
+from ..core.parallel.shards import own_part, sharded_like
 from ..core.run.checkpoint import AVERAGED
 
 
@@ -46,7 +47,8 @@ class EMA(Callback):
             if self.decay and (weight.requires_grad or name in restored):
                 # At least fp32, since in half precision a small update rounds to nothing.
                 dtype = torch.promote_types(weight.dtype, torch.float32)
-                self.average[name] = restored.get(name, weight.detach()).to(weight.device, dtype, copy=True)
+                start = sharded_like(restored.get(name, weight.detach()), weight)
+                self.average[name] = start.to(weight.device, dtype, copy=True)
 
     @torch.no_grad()
     def on_train_batch_end(
@@ -55,9 +57,9 @@ class EMA(Callback):
         if self.decay and trainer.global_step != self._step:
             self._step = trainer.global_step
             decay = min(self.decay, (1 + self._step) / (self.warmup + self._step))
-            for name, weight in pl_module.named_parameters():
-                if name in self.average:
-                    self.average[name].lerp_(weight.to(self.average[name].dtype), 1 - decay)
+            averages, weights = _pairs(self.average, pl_module)
+            if averages:
+                torch._foreach_lerp_(averages, [new.to(old.dtype) for old, new in zip(averages, weights, strict=True)], 1 - decay)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.average:
@@ -85,9 +87,16 @@ class EMA(Callback):
 
 @torch.no_grad()
 def _copy_into(module: LightningModule, weights: dict[str, Tensor]) -> None:
-    for name, weight in module.named_parameters():
-        if name in weights:
-            weight.copy_(weights[name])
+    sources, targets = _pairs(weights, module)
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def _pairs(values: dict[str, Tensor], module: LightningModule) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns this rank's part of each value, and of the parameter of its name, as lists for the foreach kernels."""
+    named = {name: weight for name, weight in module.named_parameters() if name in values}
+    parts = [own_part(sharded_like(values[name], weight)) for name, weight in named.items()]
+    return parts, list(map(own_part, named.values()))
 
 
 def _under_every_name(weights: dict[str, Tensor], module: LightningModule) -> dict[str, Tensor]:

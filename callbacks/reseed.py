@@ -79,4 +79,4 @@ class Reseed(Callback, LoopHooks):
 
     def _seed(self, trainer: Trainer, *place: object) -> None:
         seed = seed_for(self.seed, trainer.global_step, trainer.global_rank, *place)
-        seed_globals(seed, with_accelerators=trainer.strategy.root_device.type != "cpu")
+        seed_globals(seed, trainer.strategy.root_device)

@@ -10,10 +10,12 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from ..core.lightning_internals import datamodule_of
+from ..core.parallel.shards import total_norm
 from ..core.protocols import CountsBatches
 from ..core.run.folder import RunFolder, StrPath
 from ..core.run.history import append_row, cut_after
 from ..core.steps import closes_step, is_logged, steps_done
+from .sharding.strategy import is_sharding
 from .watch.fit_tracker import StepLoss, current_shard
 from .watch.fresh_metrics import FreshMetrics
 from .watch.optional_file import OptionalFile
@@ -83,10 +85,11 @@ class Telemetry(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
     ) -> None:
-        if self._fresh:
+        # The norm of a sharded gradient takes all ranks.
+        if self._fresh or (is_sharding(trainer) and is_logged(trainer, steps_done(trainer) + 1)):
             # Unscaled by now, and not yet clipped.
             gradients = [p.grad.detach() for p in pl_module.parameters() if p.grad is not None and not p.grad.is_sparse]
-            norm = torch.nn.utils.get_total_norm(gradients)
+            norm = total_norm(gradients)
             self._measured = {"lr": float(optimizer.param_groups[0].get("lr") or 0), "grad_norm": float(norm)}
 
     def on_train_batch_end(

@@ -152,6 +152,11 @@ def saves_shards(trainer: "Trainer") -> bool:
     return type(trainer.strategy).save_checkpoint.__qualname__ != "Strategy.save_checkpoint"
 
 
+def shard_over_all_ranks(trainer: "Trainer") -> None:
+    """Sets the size of a ModelParallelStrategy's mesh, which is known only once the Trainer has found its devices."""
+    vars(trainer.strategy).update(_data_parallel_size=trainer.world_size, _tensor_parallel_size=1)
+
+
 def requeue_signal(trainer: "Trainer") -> int | None:
     """Returns the signal at which Lightning would have SLURM requeue the job."""
     environment: Any = trainer._accelerator_connector.cluster_environment

@@ -1,8 +1,10 @@
 """Loaders whose batches are a function of their place in the run, so that they have no state to save or lose."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 from ..core.errors import RunError, UserError, require, require_positive
 from ..core.lightning_internals import current_batch, overfits, weigh_uneven_batches
 from ..core.parallel.workers import obey_only, signals_blocked
+from ..core.protocols import CountsTargets
 from ..core.steps import run_seed
 from .loading.batches import Batches, Fingerprinted
 from .loading.order import Draw, EvalOrder, TrainOrder
@@ -61,7 +64,8 @@ class _Loader:
     def _world_size(self) -> int:
         return self.trainer.world_size if self.trainer else 1
 
-    def _read(self, draws: Iterator[Draw]) -> Iterator[Any]:
+    def _read(self, draws: Iterator[Draw], at_once: int = 1) -> Iterator[Any]:
+        """``at_once`` is how many batches will be taken together, and so how many the workers should have ready."""
         pin_memory = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         if not (self.num_workers or pin_memory):
             return map(self._batches.__getitem__, draws)
@@ -71,6 +75,7 @@ class _Loader:
             sampler=draws,
             collate_fn=_unchanged,
             num_workers=self.num_workers,
+            prefetch_factor=max(2, math.ceil(at_once / self.num_workers)) if self.num_workers else None,
             pin_memory=pin_memory,
             worker_init_fn=partial(obey_only, os.getpid()),
             multiprocessing_context=self.start_method if self.num_workers else None,
@@ -111,6 +116,8 @@ class TrainLoader(_Loader):
         super().__init__(dataset, trainer, batch_size, num_workers, collate_fn, start_method)
         self.shuffle = shuffle
         self.seed = run_seed() if seed is None else seed
+        #: The micro-batches of the current step. They are read together only for a module that counts its targets.
+        self.step_batches: list[Any] = []
         self._passes_without_trainer = 0
 
     @property
@@ -135,7 +142,18 @@ class TrainLoader(_Loader):
         """Returns the rest of a pass. ``cycle`` is above 0 where this loader begins again beside a longer one."""
         is_overfitting = self.trainer is not None and overfits(self.trainer)
         order_number = 0 if is_overfitting else epoch + cycle * _EPOCHS_PER_CYCLE
-        return self._read(self.order.draws(order_number, first_batch, self._rank))
+        order = self.order
+        is_counted = self.trainer is not None and isinstance(self.trainer.lightning_module, CountsTargets)
+        if order.accumulation == 1 or not is_counted:
+            return self._read(order.draws(order_number, first_batch, self._rank))
+        done_in_step = first_batch % order.accumulation
+        batches = self._read(order.draws(order_number, first_batch - done_in_step, self._rank), order.accumulation)
+        return islice(self._step_by_step(batches, order.accumulation), done_in_step, None)
+
+    def _step_by_step(self, batches: Iterator[Any], window: int) -> Iterator[Any]:
+        while step_batches := list(islice(batches, window)):
+            self.step_batches = step_batches
+            yield from step_batches
 
     def resume_settings(self) -> dict[str, Any]:
         """Returns what decides the batches, for comparison with a checkpoint."""

@@ -1,6 +1,7 @@
 """The base class of all the models. It has the optimizer, the schedule, gradient clipping and logging."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Literal, cast
 
@@ -8,17 +9,21 @@ import torch
 from lightning import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MeanMetric, Metric
 
 from ..core.errors import require, require_positive
 from ..core.lightning_internals import datamodule_of, trainer_of
 from ..core.messages import warn
-from ..core.protocols import DecidesModelSettings
+from ..core.parallel.shards import is_sharded
+from ..core.protocols import CountsTargets, DecidesModelSettings
 from ..core.run.checkpoint import Checkpoint, model_info, stamp, use_averaged
 from ..core.run.folder import FORMAT, check_format
 from ..core.steps import closes_step, is_fitting, is_logged
 from .optim.optimizers import build_optimizer, parameters_by_role
-from .optim.schedules import WarmupDecay
+from .optim.schedules import WarmupDecay, WarmupHoldDecay
+from .optim.sharding import clip_gradients, shard
+from .optim.step_weights import StepWeights
 from .options import show_inherited_options
 
 Batch = Mapping[str, Tensor]
@@ -52,7 +57,8 @@ class BaseModule(LightningModule):
         embedding_lr_scale: Embeddings, and a head tied to them, learn at lr times this.
         head_lr_scale: An untied output head learns at lr times this.
         grad_clip: Largest gradient norm; 0 turns clipping off. The Trainer's gradient_clip_val overrides it.
-        schedule: Shape of the decay after the warm-up.
+        schedule: What follows the warm-up: a cosine or linear decay; or hold, which keeps the peak until a linear
+            decay at the end, and follows the run's length when a resume changes that.
         warmup_steps: Optimizer steps of warm-up. When given, it replaces warmup_ratio.
         warmup_ratio: Warm-up as a fraction of the schedule.
         min_lr_ratio: The floor of the decay, as a fraction of lr.
@@ -60,6 +66,7 @@ class BaseModule(LightningModule):
         tf32: Let fp32 matrix products use TF32 on NVIDIA GPUs.
         compile: Train through torch.compile.
         activation_checkpointing: Recompute activations in the backward pass, to save memory.
+        decay_ratio: For the hold schedule: the decay as a fraction of the run.
     """
 
     #: The settings that may differ between the start of a run and its resume.
@@ -68,6 +75,7 @@ class BaseModule(LightningModule):
     tunable_settings: tuple[str, ...] = (
         *("lr", "weight_decay", "beta1", "beta2", "eps", "muon_momentum", "embedding_lr_scale", "head_lr_scale"),
         *("grad_clip", "schedule", "warmup_steps", "warmup_ratio", "min_lr_ratio", "schedule_steps", "dropout"),
+        "decay_ratio",
     )
     #: The settings that change what the weights mean without changing their shapes, such as the number of heads.
     architecture_settings: tuple[str, ...] = ()
@@ -99,7 +107,7 @@ class BaseModule(LightningModule):
         embedding_lr_scale: float = 1.0,
         head_lr_scale: float = 1.0,
         grad_clip: float = 1.0,
-        schedule: Literal["cosine", "linear"] = "cosine",
+        schedule: Literal["cosine", "linear", "hold"] = "cosine",
         warmup_steps: int | None = None,
         warmup_ratio: float = 0.05,
         min_lr_ratio: float = 0.1,
@@ -107,26 +115,37 @@ class BaseModule(LightningModule):
         tf32: bool = False,
         compile: bool = False,
         activation_checkpointing: bool = False,
+        decay_ratio: float = 0.2,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
         require(optimizer in ("adamw", "adamw8bit", "muon"), "--model.optimizer must be adamw, adamw8bit or muon.")
-        require(schedule in ("cosine", "linear"), "--model.schedule must be cosine or linear.")
+        require(schedule in ("cosine", "linear", "hold"), "--model.schedule must be cosine, linear or hold.")
         require_positive("model.", lr=lr, eps=eps, schedule_steps=schedule_steps)
         for name in ("weight_decay", "grad_clip", "warmup_steps", "embedding_lr_scale", "head_lr_scale"):
             require((self.hparams[name] or 0) >= 0, f"--model.{name} must not be negative.")
         for name in ("beta1", "beta2", "muon_momentum"):
             require(0 <= self.hparams[name] < 1, f"--model.{name} must be at least 0 and below 1.")
         require(0 <= self.hparams.get("dropout", 0) < 1, "--model.dropout must be at least 0 and below 1.")
-        for name in ("warmup_ratio", "min_lr_ratio"):
+        for name in ("warmup_ratio", "min_lr_ratio", "decay_ratio"):
             require(0 <= self.hparams[name] <= 1, f"--model.{name} must be between 0 and 1.")
         self._schedule_length: int | None = None
         self._step_means: dict[str, MeanMetric] = {}
+        self._step_weights: StepWeights | None = None
         self._compiled = False
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         """Returns the batch's mean ``loss`` and, on a ``logged`` step, any other means to log under ``train/``."""
         raise NotImplementedError
+
+    def loss_weights(self, batch: Batch) -> Mapping[str, Tensor | float]:
+        """Returns a factor for each mean that ``count_targets`` names, which makes the step's loss its true mean.
+
+        A subclass whose loss is over a varying number of targets defines ``count_targets(batch)``, and multiplies each
+        mean by its factor in :meth:`training_values`. Outside a fit the factors are 1.
+        """
+        is_training = self._step_weights is not None and is_fitting(trainer_of(self)) and self.trainer.training
+        return defaultdict(lambda: 1.0, self._step_weights.of(batch) if self._step_weights and is_training else {})
 
     def output_heads(self) -> list[nn.Module]:
         """Returns the layers that ``head_lr_scale`` applies to, and that Muon leaves to AdamW."""
@@ -144,6 +163,15 @@ class BaseModule(LightningModule):
         if self.hparams["compile"] and stage == "fit" and not self._compiled:
             self.compile_training()
             self._compiled = True
+
+    def blocks_to_shard(self) -> list[nn.Module]:
+        """Returns the layers that a sharded run gathers one at a time: by default, those in lists named ``blocks``."""
+        lists = [part for name, part in self.net.named_modules() if name.rpartition(".")[2] == "blocks"]
+        return [block for part in lists if isinstance(part, nn.ModuleList) for block in part]
+
+    def configure_model(self) -> None:
+        if self.device_mesh is not None and not any(map(is_sharded, self.parameters())):
+            shard(self.net, self.blocks_to_shard(), self.device_mesh.device_type)
 
     def compile_training(self) -> None:
         """Compiles the network in place, which keeps the names in the state dict as they are."""
@@ -171,6 +199,7 @@ class BaseModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._step_means = {}
+        self._step_weights = StepWeights(self.trainer, self.count_targets) if isinstance(self, CountsTargets) else None
 
     def on_validation_start(self) -> None:
         # A validation that a signal cut short has left its sums behind.
@@ -215,23 +244,32 @@ class BaseModule(LightningModule):
         # A fused step unscales gradients itself, after the point at which they have to be clipped.
         fused = self.device.type in ("cuda", "cpu") and self.trainer.precision != "16-mixed"
         optimizer = build_optimizer(parameters_by_role(self.net, self.output_heads()), settings, fused)
-        # A resumed run keeps the schedule that it began with, even if max_steps has been raised since.
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler(optimizer), "interval": "step"}}
+
+    def _scheduler(self, optimizer: torch.optim.Optimizer) -> LRScheduler:
+        settings = self.hparams
+        holds = settings["schedule"] == "hold"
+        # A resumed run keeps the warm-up and the decay that it began with, even if max_steps has been raised since.
         if self._schedule_length is None or not self.trainer.ckpt_path:
             self._schedule_length = self._run_length()
         length = settings["schedule_steps"] or self._schedule_length
         warmup = settings["warmup_steps"]
+        require(
+            length is not None or (holds and warmup is not None),
+            "The schedule needs a length: set --trainer.max_steps, --trainer.max_epochs or --model.schedule_steps. "
+            "For a run with no end, give --model.schedule hold and --model.warmup_steps.",
+        )
         if warmup is None:
             warmup = round(settings["warmup_ratio"] * length)
-        scheduler = WarmupDecay(optimizer, length, warmup, settings["schedule"], settings["min_lr_ratio"])
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        if holds:
+            present_length = self._run_length()
+            return WarmupHoldDecay(optimizer, present_length, warmup, settings["decay_ratio"], settings["min_lr_ratio"])
+        return WarmupDecay(optimizer, length, warmup, settings["schedule"], settings["min_lr_ratio"])
 
-    def _run_length(self) -> int:
+    def _run_length(self) -> int | None:
+        """Returns the steps that the Trainer will make in all, or None if it has no end that is known."""
         steps = self.hparams["schedule_steps"] or self.trainer.estimated_stepping_batches
-        require(
-            math.isfinite(steps) and steps >= 0,
-            "The schedule needs a length: set --trainer.max_steps, --trainer.max_epochs or --model.schedule_steps.",
-        )
-        return int(steps)
+        return int(steps) if math.isfinite(steps) and steps >= 0 else None
 
     def configure_gradient_clipping(
         self,
@@ -243,9 +281,7 @@ class BaseModule(LightningModule):
         limit = self.hparams["grad_clip"] if gradient_clip_val is None else gradient_clip_val
         if limit:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            clip = nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else nn.utils.clip_grad_norm_
-            # Left to choose (None), torch takes the faster foreach kernels only on a GPU.
-            clip(parameters, limit, foreach=True if self.device.type == "cpu" else None)
+            clip_gradients(parameters, limit, by_value=gradient_clip_algorithm == "value")
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         info = stamp(checkpoint, self)

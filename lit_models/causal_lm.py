@@ -7,20 +7,15 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..core.errors import UserError, require, require_positive
 from ..core.tokenizer import IGNORE
 from .base import Batch, TrainingValues
+from .language.losses import token_losses
 from .language.metrics import TokenMetrics
 from .language.sampling import sample_tokens
 from .language.tokenized import TokenizedModule
 from .options import TrainingOptions
-
-
-def token_losses(logits: Tensor, targets: Tensor, reduction: str = "none") -> Tensor:
-    """Returns the cross-entropy (batch x time,) of logits (batch, time, vocab_size) and targets (batch, time)."""
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE, reduction=reduction)
 
 
 def token_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -73,10 +68,13 @@ class CausalLM(TokenizedModule):
             own = self.hparams.get(name) or needed
             require(own >= needed, f"The data needs a {name} of {needed}, and the model's is {own}. Make them agree.")
 
+    def count_targets(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": (batch["targets"] != IGNORE).sum()}
+
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         logits = self.net(batch["input_ids"])
         targets = batch["targets"]
-        values = {"loss": self._loss_function(logits, targets, "mean")}
+        values = {"loss": self._loss_function(logits, targets, "mean") * self.loss_weights(batch)["loss"]}
         if logged:
             values["accuracy"] = token_accuracy(logits, targets)
         return values

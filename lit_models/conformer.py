@@ -159,6 +159,12 @@ class Conformer(BaseModule):
         """Returns the log return that a network output of 1 stands for."""
         return self._expected_move(volatility) if self.hparams["scale_targets"] else 1.0
 
+    def _scored_directions(self, batch: Batch) -> Tensor:
+        return batch["known"] if self.hparams["zero_is_down"] else batch["known"] & (batch["returns"] != 0)
+
+    def count_targets(self, batch: Batch) -> dict[str, Tensor]:
+        return {"return_loss": batch["known"].sum(), "direction_loss": self._scored_directions(batch).sum()}
+
     def score(self, batch: Batch) -> dict[str, Tensor]:
         """Returns these values for each window and horizon, each (batch, horizons).
 
@@ -171,7 +177,7 @@ class Conformer(BaseModule):
         outputs, logits = self.net(batch["features"])
         unit = self._output_unit(batch["volatility"])
         returns = batch["returns"]
-        moves = batch["known"] if self.hparams["zero_is_down"] else batch["known"] & (returns != 0)
+        moves = self._scored_directions(batch)
         return {
             "forecast": outputs * unit,
             "scale": self._expected_move(batch["volatility"]),
@@ -185,8 +191,9 @@ class Conformer(BaseModule):
         scores = self.score(batch)
         known = batch["known"]
         moves = scores["moves"]
-        return_loss = (scores["huber"] * known).sum() / known.sum().clamp_min(1)
-        direction_loss = (scores["bce"] * moves).sum() / moves.sum().clamp_min(1)
+        weights = self.loss_weights(batch)
+        return_loss = (scores["huber"] * known).sum() / known.sum().clamp_min(1) * weights["return_loss"]
+        direction_loss = (scores["bce"] * moves).sum() / moves.sum().clamp_min(1) * weights["direction_loss"]
         loss = return_loss + self.hparams["direction_weight"] * direction_loss
         values: dict[str, Tensor | tuple[Tensor, Tensor]] = {"loss": loss}
         if logged:

@@ -135,13 +135,13 @@ class GraphMERT(TokenizedModule):
         if roberta:
             roberta.copy_into(self.net)
             self.tokenizer = Tokenizer.find(roberta.name)
-        self._loss_weights = {
+        self._loss_shares = {
             "mlm_loss": mlm_weight,
             "boundary_loss": mlm_weight,
             "relation_loss": 1 - mlm_weight,
             "tail_loss": 1 - mlm_weight,
         }
-        self.split_metrics = GraphMetrics(len(relations), self._loss_weights)
+        self.split_metrics = GraphMetrics(len(relations), self._loss_shares)
 
     @classmethod
     def complete_arguments(
@@ -174,6 +174,11 @@ class GraphMERT(TokenizedModule):
         mnm = self.hparams["mnm"]
         require(data.get("mnm", mnm) == mnm, f"The model's mnm is {mnm}, and the data's is not. Give --data.mnm {mnm}.")
 
+    def compile_training(self) -> None:
+        """Compiles the blocks, which share one graph. The shapes and the Python around them vary with the data."""
+        for block in self.net.encoder.blocks:
+            block.compile(dynamic=True)
+
     def forward(self, batch: Batch) -> Tensor:
         """Returns the encoder's states (rows, width), one for each token of the batch's texts and tails."""
         return self.net(batch)
@@ -202,11 +207,21 @@ class GraphMERT(TokenizedModule):
             sums["tail_loss"] = sum_and_count(losses, count=(batch["tail_targets"] != IGNORE).sum())
         return sums, predicted_relations
 
+    def count_targets(self, batch: Batch) -> dict[str, Tensor]:
+        tokens = torch.ones_like(batch["mlm_targets"]).sum()
+        return {
+            "mlm_loss": tokens,
+            "boundary_loss": tokens,
+            "relation_loss": torch.ones_like(batch["relation_targets"]).sum(),
+            "tail_loss": (batch["tail_targets"] != IGNORE).sum(),
+        }
+
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         sums, _ = self._score(self.net(batch), batch)
         means = {name: total / count.clamp_min(1) for name, (total, count) in sums.items()}
-        loss = torch.stack([weight * means[name] for name, weight in self._loss_weights.items() if name in means]).sum()
-        values: dict[str, Tensor | tuple[Tensor, Tensor]] = {"loss": loss}
+        weights = self.loss_weights(batch)
+        terms = [share * means[name] * weights[name] for name, share in self._loss_shares.items() if name in means]
+        values: dict[str, Tensor | tuple[Tensor, Tensor]] = {"loss": torch.stack(terms).sum()}
         if logged:
             values |= {name: (means[name], count) for name, (_, count) in sums.items()}
         return values

@@ -22,7 +22,7 @@ class TrainingOptions(TypedDict, total=False):
     embedding_lr_scale: float
     head_lr_scale: float
     grad_clip: float
-    schedule: Literal["cosine", "linear"]
+    schedule: Literal["cosine", "linear", "hold"]
     warmup_steps: int | None
     warmup_ratio: float
     min_lr_ratio: float
@@ -30,6 +30,7 @@ class TrainingOptions(TypedDict, total=False):
     tf32: bool
     compile: bool
     activation_checkpointing: bool
+    decay_ratio: float
 
 
 class LanguageModelOptions(TrainingOptions, total=False):

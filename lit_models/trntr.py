@@ -76,10 +76,15 @@ class TRNTR(CausalLM):
     def output_heads(self) -> list[nn.Module]:
         return [self.net.head]
 
+    def blocks_to_shard(self) -> list[nn.Module]:
+        """A block runs many times in a pass, and would be gathered as often."""
+        return [] if self.net.depth else super().blocks_to_shard()
+
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         logits_by_step = self.net(batch["input_ids"], every_step=True).unbind()
         targets = batch["targets"]
-        losses = [self._loss_function(logits, targets, "mean") for logits in logits_by_step]
+        weight = self.loss_weights(batch)["loss"]
+        losses = [self._loss_function(logits, targets, "mean") * weight for logits in logits_by_step]
         values = {"loss": torch.stack(losses).mean()}
         if logged:
             values["accuracy"] = token_accuracy(logits_by_step[-1], targets)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pkgutil
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -95,6 +96,36 @@ class Command:
                 if os.getpgid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
                     members.append(process)
         return members
+
+
+def on_ranks(function, ranks, *args, timeout=240):
+    """Calls a test module's function in each of several ranks, which may make many fits. Returns what rank 0 printed."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    name = f"{function.__module__}:{function.__name__}"
+    commands = [
+        Command([name, *args], f"rank{number}.txt", group | {"LOCAL_RANK": str(number)}, f"{__name__}:_call")
+        for number in range(ranks)
+    ]
+    statuses = [command.wait(timeout) for command in commands]
+    assert statuses == [0] * ranks, "\n".join(command.text[-2000:] for command in commands)
+    return commands[0].text
+
+
+def run_in_this_rank(*args, status=0):
+    """Runs the command line and checks its exit status. Only rank 0's tells of a stop."""
+    from litrig import cli
+
+    try:
+        actual = cli.main([str(arg) for arg in args])
+    except SystemExit as exit:
+        actual = exit.code
+    assert actual == status or (actual == 0 and os.environ["LOCAL_RANK"] != "0")
+
+
+def _call(args):
+    pkgutil.resolve_name(args[0])(*args[1:])
 
 
 def wait_for(condition, timeout=60, pause=0.005):

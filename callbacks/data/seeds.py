@@ -15,14 +15,17 @@ def seed_for(*place: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest())
 
 
-def seed_globals(seed: int, with_accelerators: bool = False) -> None:
+def seed_globals(seed: int, device: torch.device | None = None) -> None:
+    """Also seeds the accelerators of the ``device``'s kind."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if with_accelerators:
+    if device is not None and device.type not in ("cpu", "cuda"):
         torch.manual_seed(seed)
-    else:
-        # torch.manual_seed would also queue a call, with a stack trace, for each accelerator not yet started.
-        torch.default_generator.manual_seed(seed)
+        return
+    # torch.manual_seed would also queue a call, with a stack trace, for each kind of accelerator that is not in use.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
 
 
 def seed_generator(generator: Any, seed: int) -> None:

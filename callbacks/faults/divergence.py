@@ -10,6 +10,7 @@ from torch import Tensor
 from ...core.errors import RunError
 from ...core.messages import warn
 from ...core.parallel.ranks import from_every_rank, on_any_rank
+from ...core.parallel.shards import own_part
 from ...core.run.folder import RunFolder, shown
 from ...core.steps import closes_step, is_logged, steps_done
 from ..state.values import is_ordinary_tensor
@@ -27,7 +28,8 @@ def scaler_of(trainer: Trainer) -> Any:
 
 
 def gradient_norm(optimizer: torch.optim.Optimizer) -> Tensor:
-    gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
+    """In a sharded run it is of this rank's part alone."""
+    gradients = [own_part(weight.grad) for group in optimizer.param_groups for weight in group["params"]]
     dense = [one.coalesce().values() if one.is_sparse else one for one in gradients if one is not None]
     return torch.nn.utils.get_total_norm([one for one in dense if is_ordinary_tensor(one)])
 
@@ -74,7 +76,7 @@ class DivergenceCheck:
     def require_finite_weights(self, trainer: Trainer) -> None:
         """A bad loss alone is no divergence: an fp16 scaler, or the user's own hook, may have skipped its update."""
         parameters = trainer.lightning_module.parameters()
-        trained = [one.detach() for one in parameters if one.requires_grad and not torch.nn.parameter.is_lazy(one)]
+        trained = [own_part(one.detach()) for one in parameters if one.requires_grad and not torch.nn.parameter.is_lazy(one)]
         largest = torch.nn.utils.get_total_norm([weight for weight in trained if weight.numel()], math.inf)
         if not on_any_rank(trainer, not math.isfinite(largest)):
             return

@@ -21,6 +21,7 @@ from ..data.seeds import globals_kept, seed_for, seed_globals
 from ..data.source import Seeds
 from ..data.twins import adopt_val_loader
 from ..reseed import Reseed
+from ..sharding.strategy import is_sharding
 from ..state import weights
 from ..state.project import (
     ProjectState,
@@ -50,6 +51,8 @@ class RankState(TypedDict, total=False):
     running_means: list[dict[str, Any]]
     metrics: dict[str, Any]
     gradients: dict[str, torch.Tensor]
+    #: Only in a sharded run. DDP gives every rank the buffers of rank 0.
+    buffers: dict[str, torch.Tensor]
     project: SavedProject
     optimizer_groups: list[list[list[str | None]]]
     late_weights: dict[str, torch.Tensor]
@@ -78,6 +81,7 @@ class FitState(LoopHooks):
         self._place: tuple[LoopPhase, int] | None = None
         self._window_change = 1.0
         self._is_divided_anew = False
+        self._is_sharded_anew = False
         self._optimizers: Checkpoint = {}
         self._weights: dict[str, torch.Tensor] = {}
 
@@ -98,6 +102,7 @@ class FitState(LoopHooks):
         self._place = run["place"], run["epoch"]
         self._window_change = trainer.accumulate_grad_batches / run["settings"]["batch.accumulation"]
         self._is_divided_anew = self._window_change != 1 or run["settings"]["batch.ranks"] != trainer.world_size
+        self._is_sharded_anew = run["settings"].get("batch.sharded", False) != is_sharding(trainer)
         self._saved = own_rank_state(trainer, checkpoint)
         self.are_ranks_alike = run.get("are_ranks_alike", self.are_ranks_alike)
         internals.hide_later_epochs(checkpoint, trainer.max_epochs)
@@ -193,7 +198,8 @@ class FitState(LoopHooks):
             if self._optimizers:
                 self._restore_optimizers(trainer)
             self.project.restore(saved["project"], self.is_same_command)
-        if saved.get("gradients") and not self._is_divided_anew:
+        weights.load_in_place(module, saved.get("buffers", {}) if is_sharding(trainer) else {})
+        if saved.get("gradients") and not (self._is_divided_anew or self._is_sharded_anew):
             weights.restore_gradients(trainer, saved["gradients"])
 
     def _restore_optimizers(self, trainer: Trainer) -> None:
@@ -240,7 +246,7 @@ class FitState(LoopHooks):
     def _seed_transfer(self, trainer: Trainer, batch: int) -> None:
         """The hooks that move a batch to the device often augment it, and come before ``on_train_batch_start``."""
         seed = seed_for(self._seeds(trainer, 0).own("transfer"), trainer.current_epoch, batch)
-        seed_globals(seed, with_accelerators=trainer.strategy.root_device.type != "cpu")
+        seed_globals(seed, trainer.strategy.root_device)
 
     # While it trains.
 
@@ -255,7 +261,7 @@ class FitState(LoopHooks):
     def seed_hooks(self, trainer: Trainer, place: str) -> None:
         """Seeds what an epoch's hooks draw, alike on all ranks if the user's seeds were."""
         seed = self._seeds(trainer, 0).shared(place, trainer.current_epoch)
-        seed_globals(seed, with_accelerators=trainer.strategy.root_device.type != "cpu")
+        seed_globals(seed, trainer.strategy.root_device)
 
     def before_validation(self, trainer: Trainer) -> None:
         for loader in internals.val_loaders(trainer):
@@ -287,6 +293,8 @@ class FitState(LoopHooks):
             state["feed"] = self.feed.completed(mark) if mark else self.feed.position(is_epoch_over)
         if is_in_step or carries_gradients(trainer):
             state["gradients"] = weights.gradients(trainer)
+        if is_sharding(trainer):
+            state["buffers"] = weights.own_buffers(module)
         if self.project:
             state["project"] = self.project.save()
             state["optimizer_groups"] = weights.optimizer_groups(trainer)

@@ -1,4 +1,4 @@
-"""Says, before the first step, what will keep a run from resuming exactly."""
+"""Says, before the first step, that a run resumes exactly, or what will keep it from that."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,19 @@ import torch
 from lightning import Trainer
 
 from ...core import lightning_internals as internals
+from ...core.messages import say, warn
 from ..reseed import Reseed
+from ..sharding.strategy import is_sharding
 from ..state.project import foreign_parts
+
+
+def say_if_exact(trainer: Trainer) -> None:
+    if found := list(obstacles(trainer)):
+        warn(f"A resume of this run will not be exact. {' '.join(found)}")
+    elif foreign_parts(trainer):
+        say("This run resumes exactly, as far as litrig can see into your code. `litrig check` puts that to the test.")
+    else:
+        say("This run resumes exactly.")
 
 
 def obstacles(trainer: Trainer) -> Iterator[str]:
@@ -33,11 +44,14 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
             "A ModelCheckpoint has a train_time_interval, which each start counts anew. Training is the same, but its "
             "files are of other steps. For equal files give it every_n_train_steps."
         )
-    if strategy.root_device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+    is_strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    if strategy.root_device.type not in ("cpu", "cuda"):
+        yield f"litrig knows of no way to fix the order of sums on {strategy.root_device.type}."
+    elif strategy.root_device.type == "cuda" and not is_strict:
         yield "Some CUDA kernels add in no fixed order. For equal weights give --trainer.deterministic true."
     elif strategy.root_device.type == "cuda" and torch.backends.cudnn.benchmark:
         yield "cuDNN picks its kernels by timing them. For equal weights give --trainer.benchmark false."
-    if trainer.world_size > 2 and not internals.has_fixed_gradient_buckets(trainer):
+    if trainer.world_size > 2 and not (internals.has_fixed_gradient_buckets(trainer) or is_sharding(trainer)):
         yield (
             f"With this {type(strategy).__name__} a resumed run may add the ranks' gradients in another order. "
             "For equal weights give --trainer.strategy ddp."

@@ -13,12 +13,14 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from ...core import lightning_internals as internals
 from ...core.errors import UserError, require
 from ...core.files import digest
+from ...core.parallel.shards import class_before_sharding
 from ...core.protocols import HasFreeSettings, HasTunableSettings, ResumesItself
 from ...core.run.checkpoint import Checkpoint, own_settings
 from ...core.run.plain import to_plain
 from ...core.secrets import HIDDEN, without_secrets
 from ...core.steps import run_seed
 from ..ema import EMA
+from ..sharding.strategy import is_sharding
 
 #: Values by the names that messages show, such as model.lr.
 Settings = dict[str, Any]
@@ -27,7 +29,7 @@ Differences = dict[str, list[Any]]
 
 #: The beginnings of the names that allow_changes admits, besides a model's own.
 _TUNABLE = (
-    *("batch.micro", "batch.accumulation", "batch.ranks", "data.probed_samples"),
+    *("batch.micro", "batch.accumulation", "batch.ranks", "batch.sharded", "data.probed_samples"),
     *("trainer.gradient_clip_val", "optimizer.group", "ema"),
 )
 _GLOBAL_BATCH = (
@@ -59,11 +61,12 @@ def model_settings(trainer: Trainer) -> Settings:
     hyperparameters = without_secrets(_comparable(own_settings(module.hparams)))
     ema = internals.find_callback(trainer, EMA)
     return {
-        "model": type(module).__name__,
+        "model": class_before_sharding(module).__name__,
         **{f"model.{name}": value for name, value in hyperparameters.items() if name not in free},
         "seed_everything": run_seed(),
         "batch.accumulation": trainer.accumulate_grad_batches,
         "batch.ranks": trainer.world_size,
+        "batch.sharded": is_sharding(trainer),
         "trainer.gradient_clip_val": trainer.gradient_clip_val,
         "trainer.limit_train_batches": trainer.limit_train_batches,
         "ema": [ema.decay, ema.warmup] if ema and ema.decay else None,

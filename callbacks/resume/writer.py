@@ -17,6 +17,8 @@ from ...core.run.checkpoint import Checkpoint
 from ...core.run.folder import RunFolder
 from ...core.run.owner import is_lost, lost_error
 from ..checkpoint_io import AtomicCheckpointIO, write_failure
+from ..sharding.staging import staged_tensors
+from ..sharding.strategy import Sharding
 from . import checkpoint_files
 from .state_copy import StateCopier, size_in_bytes
 
@@ -74,12 +76,16 @@ class CheckpointWriter:
 
     def write(self, trainer: Trainer, checkpoint: Checkpoint, save: Save, in_background: bool) -> None:
         """Is called on all ranks, after :meth:`wait`."""
-        is_ours = type(trainer.strategy.checkpoint_io) is AtomicCheckpointIO and not internals.saves_shards(trainer)
+        strategy = trainer.strategy
+        is_ours = type(strategy.checkpoint_io) is AtomicCheckpointIO and not internals.saves_shards(trainer)
+        if isinstance(strategy, Sharding):
+            checkpoint = strategy.stage(checkpoint, self._incoming)
+            is_ours = True
         if in_background and is_ours and on_rank_zero(trainer, lambda: self._begin(checkpoint, save)):
             return
         failure: Exception | None = None
         try:
-            trainer.strategy.save_checkpoint(checkpoint, self._incoming)
+            strategy.save_checkpoint(checkpoint, self._incoming)
             internals.wait_for_checkpoint_writes(trainer)
         except (RunError, OSError) as error:
             failure = error
@@ -88,7 +94,7 @@ class CheckpointWriter:
 
     def _begin(self, checkpoint: Checkpoint, save: Save) -> bool:
         size = size_in_bytes(checkpoint)
-        if size < SMALLEST_IN_BACKGROUND:
+        if size + sum(tensor.nbytes for tensor in staged_tensors(checkpoint)) < SMALLEST_IN_BACKGROUND:
             return False
         if available_bytes() + self._copier.held_bytes < _MEMORY_MARGIN * size:
             self._copier.release()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.utils import prune
 
+from ...core.parallel.shards import is_sharded, own_part
 from .survey import Survey
 from .values import is_ordinary_tensor
 
@@ -19,12 +20,22 @@ _PRUNED = "_orig"
 def gradients(trainer: Trainer) -> dict[str, Tensor]:
     """Returns the gradients that have been accumulated and not yet applied, by their parameters' names."""
     parameters = trainer.lightning_module.named_parameters()
-    return {name: weight.grad.detach() for name, weight in parameters if weight.grad is not None}
+    return {name: own_part(weight.grad.detach()) for name, weight in parameters if weight.grad is not None}
 
 
 def restore_gradients(trainer: Trainer, saved: Mapping[str, Tensor]) -> None:
     for name, weight in trainer.lightning_module.named_parameters():
-        weight.grad = saved[name].to(weight.device, copy=True) if name in saved else None
+        if name in saved and is_sharded(weight):
+            weight.grad = torch.zeros_like(weight)
+            own_part(weight.grad).copy_(saved[name])
+        else:
+            weight.grad = saved[name].to(weight.device, copy=True) if name in saved else None
+
+
+def own_buffers(module: LightningModule) -> dict[str, Tensor]:
+    """Returns the saved buffers, such as BatchNorm's statistics, as this rank has them."""
+    saved = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in saved and is_ordinary_tensor(buffer)}
 
 
 def optimizer_groups(trainer: Trainer) -> list[list[list[str | None]]]:
@@ -58,7 +69,7 @@ class FirstWeights:
         """Returns the entries that are new, replaced or of another shape, such as a teacher's or pruning masks."""
         state = module.state_dict(keep_vars=True)
         late = {name: value for name, value in state.items() if self._is_late(name, value)}
-        return {name: value.detach() if isinstance(value, Tensor) else value for name, value in late.items()}
+        return {name: own_part(value.detach()) if isinstance(value, Tensor) else value for name, value in late.items()}
 
     def _is_late(self, name: str, value: Any) -> bool:
         if name not in self._shapes or not is_ordinary_tensor(value):
@@ -121,14 +132,16 @@ def _memory(weight: Tensor) -> tuple[object, ...]:
 
 
 def copy_weights(module: LightningModule) -> dict[str, Tensor]:
-    state = module.state_dict()
+    state = {name: own_part(value) for name, value in module.state_dict().items()}
     return {name: value.to("cpu", copy=True) for name, value in state.items() if is_ordinary_tensor(value)}
 
 
 @torch.no_grad()
 def load_in_place(module: LightningModule, weights: Mapping[str, Any]) -> list[str]:
     """Is ``load_state_dict`` without the module's hooks, which have run once. Returns the names that did not fit."""
-    present = module.state_dict()
+    if not weights:
+        return []
+    present = {name: own_part(value) for name, value in module.state_dict().items()}
     fitting = [name for name, value in weights.items() if isinstance(value, Tensor) and name in present]
     for name in fitting:
         if present[name].shape == weights[name].shape:

@@ -1,6 +1,7 @@
 """Keeps the ranks in step: they must all save, stop or fail at the same place, or the rest wait forever."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import lru_cache
@@ -27,25 +28,50 @@ def alone() -> Iterator[None]:
         _is_alone = False
 
 
-def _cpu_group() -> Any:
-    """Returns a process group that works on the CPU. Reading a flag back from NCCL would wait for the device."""
+class _Channel:
+    """Is the process group, and the device, over which the ranks agree on small things.
+
+    Gloo is best for that, since reading a flag back from NCCL waits for the GPU. But Gloo finds the other ranks by the
+    host's name, which across machines may lead nowhere though NCCL works. There it is used only if every rank has been
+    told its network interface.
+    """
+
+    def __init__(self, device: Any, is_one_machine: bool) -> None:
+        import torch
+        import torch.distributed as dist
+
+        self.backend = dist.get_backend()
+        self.device = device
+        #: None is the group that training uses.
+        self.group = None
+        self._patient_group: Any = None
+        if self.backend != "gloo":
+            has_gloo = torch.tensor(int(is_one_machine or "GLOO_SOCKET_IFNAME" in os.environ), device=device)
+            dist.all_reduce(has_gloo, dist.ReduceOp.MIN)
+            if has_gloo:
+                self.backend = "gloo"
+                self.group = dist.new_group(backend="gloo")
+        if self.backend == "gloo":
+            self.device = torch.device("cpu")
+
+    @property
+    def patient_group(self) -> Any:
+        import torch.distributed as dist
+
+        if self._patient_group is None:
+            self._patient_group = dist.new_group(backend=self.backend, timeout=timedelta(days=7))
+        return self._patient_group
+
+
+def _channel(trainer: "Trainer") -> _Channel:
     import torch.distributed as dist
 
-    return None if dist.get_backend() == "gloo" else _new_gloo_group(dist.group.WORLD)
+    return _channel_of(dist.group.WORLD, trainer.strategy.root_device, trainer.num_nodes == 1)
 
 
 @lru_cache(1)
-def _new_gloo_group(_world: object) -> Any:
-    import torch.distributed as dist
-
-    return dist.new_group(backend="gloo")
-
-
-@lru_cache(1)
-def _new_patient_group(_world: object) -> Any:
-    import torch.distributed as dist
-
-    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+def _channel_of(_world: object, device: Any, is_one_machine: bool) -> _Channel:
+    return _Channel(device, is_one_machine)
 
 
 def wait_for_rank_zero(trainer: "Trainer") -> None:
@@ -57,7 +83,10 @@ def wait_for_rank_zero(trainer: "Trainer") -> None:
         import torch
         import torch.distributed as dist
 
-        dist.all_reduce(torch.zeros(1), group=_new_patient_group(dist.group.WORLD))
+        channel = _channel(trainer)
+        arrived = torch.zeros(1, device=channel.device)
+        dist.all_reduce(arrived, group=channel.patient_group)
+        arrived.item()  # on a GPU the call above only queues the wait
 
 
 def largest_over_ranks(trainer: "Trainer", *values: int) -> list[int]:
@@ -66,8 +95,9 @@ def largest_over_ranks(trainer: "Trainer", *values: int) -> list[int]:
         return list(values)
     import torch
 
-    shared = torch.tensor(values, dtype=torch.long)
-    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, _cpu_group())
+    channel = _channel(trainer)
+    shared = torch.tensor(values, dtype=torch.long, device=channel.device)
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, channel.group)
     return shared.tolist()
 
 
@@ -82,7 +112,7 @@ def from_every_rank(trainer: "Trainer", value: T) -> list[T]:
     import torch.distributed as dist
 
     values = [value] * trainer.world_size
-    dist.all_gather_object(values, value, _cpu_group())
+    dist.all_gather_object(values, value, _channel(trainer).group)
     return values
 
 
@@ -91,7 +121,7 @@ def gather_on_rank_zero(trainer: "Trainer", value: Any) -> list[Any]:
     import torch.distributed as dist
 
     values = [value] * trainer.world_size if trainer.is_global_zero else None
-    dist.gather_object(value, values, group=_cpu_group())
+    dist.gather_object(value, values, group=_channel(trainer).group)
     return values or []
 
 

@@ -79,7 +79,19 @@ class ResumesItself(Protocol):
         """Returns the rest of a pass. ``cycle`` is above 0 where a short loader begins again beside a longer one."""
 
 
+@runtime_checkable
+class ReadsWholeSteps(Protocol):
+    #: All the micro-batches of the optimizer step that the latest batch is of, for a module that CountsTargets.
+    step_batches: Sequence[Any]
+
+
 # Asked of a LightningModule, or of its class.
+
+
+@runtime_checkable
+class CountsTargets(Protocol):
+    def count_targets(self, batch: Any) -> Mapping[str, Any]:
+        """Returns, for each mean in the loss, the number of the batch's targets that it is over."""
 
 
 @runtime_checkable

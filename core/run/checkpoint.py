@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
+from ..parallel.shards import class_before_sharding
 from .folder import FORMAT
 
 #: Lightning's checkpoint: its own keys, those below, and whatever a user's hooks add.
@@ -123,7 +124,7 @@ def stamp(checkpoint: Checkpoint, module: object) -> ModelInfo:
     """Records the format and the module's class, and returns the record for the caller to add to."""
     info: ModelInfo = checkpoint.setdefault("litrig", {})
     info["format"] = FORMAT
-    info["model_class"] = class_path(type(module))
+    info["model_class"] = class_path(class_before_sharding(module))
     return info
 
 

@@ -12,7 +12,8 @@ from .layers import KVCache, NGramEmbedding, Rotary, SelfAttention, run_block
 
 class SquaredReLU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x).square()
+        x = F.relu(x)
+        return x * x  # autocast would compute square() in fp32
 
 
 def _norm(width: int, modern: bool, bias: bool) -> nn.Module:

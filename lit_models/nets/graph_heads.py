@@ -91,7 +91,9 @@ class TailHead(nn.Module):
         pointer = None
         if self.pointer is not None and self.continuation is not None:
             text = tails.text_states
-            follows_last = (last_tokens[..., None] == tails.text_tokens.roll(1, 1)[:, None]) & has_begun
+            # Nothing comes before the first token. Rolling would put there whatever the batch is padded with.
+            token_before = F.pad(tails.text_tokens[:, :-1], (1, 0), value=-1)
+            follows_last = (last_tokens[..., None] == token_before[:, None]) & has_begun
             scores = self.pointer(state) @ text.mT * state.size(-1) ** -0.5 + self.continuation * follows_last
             pointer = scores.float().masked_fill(~tails.text_mask[:, None], -torch.inf).softmax(-1)
             choice_input = torch.cat([state, pointer.to(state.dtype) @ text.to(state.dtype)], dim=-1)

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+#: For relative attention. A multiple of 16, so that CUDA's memory-efficient kernel need not pad the bias.
+_QUERIES_AT_ONCE = 256
+
 
 @dataclass
 class KVCache:
@@ -100,13 +103,23 @@ class SelfAttention(nn.Module):
         value = value.transpose(1, 2)
         if cache is not None:
             key, value = cache.extend(key, value)
+        if self.relative is None or time <= _QUERIES_AT_ONCE:
+            attended = self._attend(query, key, value)
+        else:
+            attended = self._attend_in_slices(query, key, value)
+        return self.out(attended.transpose(1, 2).reshape(batch, time, width))
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Each is (batch, heads, positions, head_width). The queries are those of the keys' last positions."""
+        queries = query.size(2)
+        keys = key.size(2)
         mask = None
-        # is_causal aligns its mask with the first key, which is wrong once the cache holds earlier ones.
-        if start or self.relative is not None:
-            mask = torch.ones(time, start + time, dtype=torch.bool, device=x.device).tril(start)
+        # is_causal aligns its mask with the first key, which is wrong once there are earlier ones.
+        if keys > queries or self.relative is not None:
+            mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
         if self.relative is not None and mask is not None:
-            mask = self.relative(query * query.size(-1) ** -0.5, start + time).masked_fill(~mask, -torch.inf)
-        attended = F.scaled_dot_product_attention(
+            mask = self.relative(query * query.size(-1) ** -0.5, keys).masked_fill(~mask, -torch.inf)
+        return F.scaled_dot_product_attention(
             query,
             key,
             value,
@@ -114,7 +127,15 @@ class SelfAttention(nn.Module):
             dropout_p=self.dropout if self.training else 0.0,
             is_causal=self.causal and mask is None,
         )
-        return self.out(attended.transpose(1, 2).reshape(batch, time, width))
+
+    def _attend_in_slices(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """No fused kernel skips the masked half of a bias, so each slice of queries is given only the keys it sees."""
+        keys = key.size(2) - query.size(2)
+        slices = []
+        for queries in query.split(_QUERIES_AT_ONCE, dim=2):
+            keys += queries.size(2)
+            slices.append(self._attend(queries, key[:, :, :keys], value[:, :, :keys]))
+        return torch.cat(slices, dim=2)
 
 
 class NGramEmbedding(nn.Module):

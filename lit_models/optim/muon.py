@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ...core.parallel.shards import gathered, is_sharded, own_part, sharded_like
+
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
 # Brings an orthogonal update to the size of an AdamW update, so that one learning rate serves both (Liu et al. 2025).
@@ -28,6 +30,21 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.to(matrices.dtype)
+
+
+def _flipped_if_tall(matrix: Tensor, like: Tensor) -> Tensor:
+    return matrix.T if like.size(0) > like.size(1) else matrix
+
+
+def _batches_of_one_shape(parameters: list[Tensor]) -> list[list[Any]]:
+    """Groups the matrices that go through the iteration together: for small ones the calls cost more than the work.
+
+    The iteration needs a whole matrix, so sharded ones go singly, and no rank gathers more than one.
+    """
+    batches = defaultdict(list)
+    for number, parameter in enumerate(parameters):
+        batches[number if is_sharded(parameter) else tuple(sorted(parameter.shape))].append(parameter)
+    return list(batches.values())
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
@@ -53,24 +70,24 @@ class MuonWithAdamW(torch.optim.Optimizer):
         return loss
 
     def _muon_step(self, group: dict[str, Any], parameters: list[Any]) -> None:
-        # Matrices of one shape go through the iteration together: for small ones the calls cost more than the work.
-        by_shape = defaultdict(list)
         for parameter in parameters:
-            state = self.state[parameter]
-            if not state:
-                state["momentum"] = torch.zeros_like(parameter)
-            state["momentum"].lerp_(parameter.grad, 1 - group["momentum"])
-            update = parameter.grad.lerp(state["momentum"], group["momentum"])  # Nesterov's look-ahead
-            if update.size(0) > update.size(1):
-                # These are views, so the step below still changes the parameter itself.
-                parameter, update = parameter.T, update.T
-            by_shape[update.shape].append((parameter, update))
-        for (_, columns), pairs in by_shape.items():
-            updates = orthogonalize(torch.stack([update for _, update in pairs]))
-            for (parameter, _), update in zip(pairs, updates, strict=True):
-                if group["weight_decay"]:
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                parameter.add_(update, alpha=-group["lr"] * _ADAMW_RMS * columns**0.5)
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        if group["weight_decay"]:
+            torch._foreach_mul_(list(map(own_part, parameters)), 1 - group["lr"] * group["weight_decay"])
+        for alike in _batches_of_one_shape(parameters):
+            gradients = [parameter.grad for parameter in alike]
+            momenta = [self.state[parameter]["momentum"] for parameter in alike]
+            torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+            updates = map(gathered, torch._foreach_lerp(gradients, momenta, group["momentum"]))  # Nesterov's look-ahead
+            orthogonal = orthogonalize(torch.stack([_flipped_if_tall(one, like=one) for one in updates]))
+            # The foreach kernels need each step to be laid out in memory as its parameter is.
+            steps = [
+                own_part(sharded_like(_flipped_if_tall(step, like=parameter).contiguous(), parameter))
+                for parameter, step in zip(alike, orthogonal, strict=True)
+            ]
+            rate = group["lr"] * _ADAMW_RMS * orthogonal.size(2) ** 0.5
+            torch._foreach_add_(list(map(own_part, alike)), steps, alpha=-rate)
 
     def _adamw_step(self, group: dict[str, Any], parameters: list[Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]

@@ -65,7 +65,7 @@ def build_optimizer(
 def _adamw_8bit(
     groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float
 ) -> torch.optim.Optimizer:
-    from bitsandbytes.optim import AdamW8bit
+    from .eight_bit import AdamW8bit
 
     # The import succeeds even without kernels for this device. A step on a tensor large enough for 8 bits does not.
     probe = nn.Parameter(torch.zeros(4096, device=groups[0]["params"][0].device))

@@ -1,13 +1,11 @@
 """A user's loaders on two ranks. Both ranks make all the fits of a test, and each checks its own batches."""
 
-import socket
-
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from litrig.datamodules import EvalLoader
-from tests.processes import Command
+from tests.processes import on_ranks
 from tests.stock import ROWS, Net, Noisy, Project, noise, with_loader
 
 pytestmark = pytest.mark.slow
@@ -74,21 +72,9 @@ def a_synced_mean_over_uneven_ranks():
     assert on_two_ranks(Steered).assert_resumes(every=2).callback_metrics["mean"] == 5
 
 
-def rank(args):
-    globals()[args[0]]()
-
-
 @pytest.mark.parametrize(
     "check",
     [a_sampler_that_lightning_adds, a_distributed_sampler_of_their_own, a_stream, a_synced_mean_over_uneven_ranks],
 )
 def test_on_two_ranks(check):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    ranks = [
-        Command([check.__name__], f"rank{number}.txt", group | {"LOCAL_RANK": str(number)}, f"{__name__}:rank")
-        for number in range(2)
-    ]
-    assert [one.wait(240) for one in ranks] == [0, 0], "\n".join(one.text[-3000:] for one in ranks)
-    assert "WARNING" not in ranks[0].text
+    assert "WARNING" not in on_ranks(check, 2)

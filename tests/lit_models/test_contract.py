@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from litrig import workflows
+from litrig.core.parallel.shards import gathered, is_sharded, own_part
 from litrig.workflows.command.preset_files import preset_names
-from tests.processes import Command
+from tests.processes import Command, on_ranks, run_in_this_rank
 from tests.projects import assert_same_weights, history, last_checkpoint, signal_at
 
 #: What a preset needs beyond the common options, to have a test split and to be quick.
@@ -22,6 +23,9 @@ EXTRA = {
     "music-demo": ["--data.val_fraction=0.02", "--data.test_fraction=0.02", "--data.time_stretch=0.05"],
     "trntr-demo": ["--data.val_fraction=0.01", "--data.test_fraction=0.01", "--data.batch_size=4"],
 }
+#: What makes a preset's samples differ in their numbers of targets, with no random draw in the model.
+UNEVEN = {"graphmert-demo": ["--model.hgat_dropout=0"], "music-demo": ["--data.context=1024"]}
+SHARDED = ["--trainer.devices=2", "--trainer.strategy=fsdp2"]
 FAIL = f"--trainer.callbacks+={__name__}.OutOfMemory"
 pytestmark = pytest.mark.parametrize("preset", [name for name in preset_names() if name.endswith("-demo")])
 
@@ -36,6 +40,29 @@ class OutOfMemory(lightning.Callback):
     def on_after_backward(self, trainer, module):
         if trainer.global_step == 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+class KeepGradient(lightning.Callback):
+    """Saves the first step's gradient. Some layers begin at zero and would hide the rest, so all get some noise."""
+
+    def setup(self, trainer, pl_module, stage):
+        generator = torch.Generator().manual_seed(0)
+        for weight in pl_module.parameters():
+            weight.data.add_(0.02 * torch.randn(weight.shape, generator=generator))
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        gradient = torch.cat([gathered(weight.grad).flatten() for weight in module.parameters()])
+        if trainer.is_global_zero:
+            torch.save(gradient, Path(trainer.default_root_dir, "gradient.pt"))
+
+
+class IsSharded(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        (optimizer,) = trainer.optimizers
+        state = [value for values in optimizer.state.values() for value in values.values()]
+        tensors = [tensor for tensor in (*module.parameters(), *state) if tensor.ndim]
+        assert all(map(is_sharded, tensors))
+        assert sum(own_part(one).numel() for one in tensors) < 0.51 * sum(one.numel() for one in tensors)
 
 
 def fit_args(preset, run_dir, *extra):
@@ -118,3 +145,78 @@ def test_ddp_survives_sigkill_and_measures_the_same(preset):
     status, printed = run("validate", "--run_dir", "run", "--trainer.accelerator=cpu")
     assert status == 0
     assert str(workflows.validate("run")) in printed
+
+
+@pytest.fixture
+def prepared(litrig, preset, tmp_path_factory):
+    """The option that names the demo's data, which is prepared only once."""
+    folder = tmp_path_factory.getbasetemp() / f"{preset}-run"
+    if not folder.exists():
+        litrig(*fit_args(preset, folder, "--trainer.max_steps=1", "--trainer.limit_val_batches=0"))
+    (data,) = folder.glob("data/" + "[0-9a-f]" * 12)
+    return f"--data.path={data}"
+
+
+def one_step_args(preset, run_dir, batch_size, accumulation, *extra):
+    options = ["--trainer.max_steps=1", "--trainer.limit_val_batches=0", "--model.dropout=0", *UNEVEN.get(preset, [])]
+    options += [f"--data.batch_size={batch_size}", f"--trainer.accumulate_grad_batches={accumulation}"]
+    return fit_args(preset, run_dir, *options, f"--trainer.callbacks+={__name__}.KeepGradient", *extra)
+
+
+def assert_one_gradient(*run_dirs):
+    whole, *divided = (torch.load(Path(run_dir, "gradient.pt")) for run_dir in run_dirs)
+    (loss, norm), *others = (history(run_dir, "train/loss", "grad_norm")[0][1:] for run_dir in run_dirs)
+    for gradient, logged in zip(divided, others, strict=True):
+        assert (gradient - whole).norm() < 1e-5 * whole.norm()
+        assert logged == pytest.approx((loss, norm), rel=1e-5)
+
+
+def test_one_gradient_over_accumulation(litrig, preset, prepared):
+    litrig(*one_step_args(preset, "whole", 8, 1, prepared))
+    litrig(*one_step_args(preset, "accumulated", 2, 4, prepared))
+    assert_one_gradient("whole", "accumulated")
+
+
+def one_step_on_two_ranks(preset, prepared):
+    run_in_this_rank(*one_step_args(preset, "ddp", 2, 2, prepared, "--trainer.devices=2"))
+    run_in_this_rank(*one_step_args(preset, "sharded", 4, 1, prepared, *SHARDED))
+
+
+@pytest.mark.slow
+def test_one_gradient_over_ranks(litrig, preset, prepared):
+    litrig(*one_step_args(preset, "whole", 8, 1, prepared))
+    on_ranks(one_step_on_two_ranks, 2, preset, prepared)
+    assert_one_gradient("whole", "ddp", "sharded")
+
+
+def large_model_args(preset, run_dir, *extra):
+    """With all that a large model is trained with."""
+    options = ["--model.grad_clip=0.1", "--model.activation_checkpointing=true", "--ema.decay=0.9"]
+    options += ["--trainer.max_steps=3", "--trainer.val_check_interval=2", "--trainer.limit_val_batches=1"]
+    return fit_args(preset, run_dir, "--data.batch_size=2", *options, *extra)
+
+
+def sharded_fits(preset, prepared):
+    def fit(run_dir, *extra, status=0):
+        run_in_this_rank(*large_model_args(preset, run_dir, prepared, *extra), status=status)
+
+    fit("ddp", "--trainer.devices=2")
+    fit("whole", *SHARDED, f"--trainer.callbacks+={__name__}.IsSharded")
+    fit("run", *SHARDED, signal_at("on_validation_start", 2), status=143)
+    fit("run", *SHARDED)
+
+
+@pytest.mark.slow
+def test_a_sharded_run_trains_as_ddp_resumes_and_opens_in_one_process(litrig, preset, prepared):
+    assert "This run resumes exactly." in on_ranks(sharded_fits, 2, preset, prepared)
+    assert_same_weights("whole", "run")
+    assert history("whole", "train/loss", "val/loss") == history("run", "train/loss", "val/loss")
+    for name in ("train/loss", "grad_norm", "val/loss"):
+        sharded, whole = ([value for _, value in history(run, name) if value] for run in ("run", "ddp"))
+        assert whole
+        assert sharded == pytest.approx(whole, rel=1e-4)
+
+    litrig("export", "run", "--out", "export")
+    torch.testing.assert_close(workflows.load("export").state_dict(), workflows.load("run").state_dict())
+    alone = large_model_args(preset, "run", prepared, "--trainer.accumulate_grad_batches=4", "--trainer.max_steps=4")
+    assert "Resuming at step 3" in litrig(*alone, "--allow_changes")

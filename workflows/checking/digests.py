@@ -15,6 +15,7 @@ from ...callbacks.state.project import foreign_callbacks, is_foreign
 from ...callbacks.state.survey import survey
 from ...callbacks.state.values import fingerprint
 from ...core import lightning_internals as internals
+from ...core.parallel.shards import own_part
 
 Digests = dict[str, str]
 _DEEPEST = 8
@@ -46,8 +47,7 @@ def _tensor_digest(tensor: Tensor) -> str:
     tensor = tensor.detach()
     if tensor.is_nested:
         return digest(tensor.unbind())
-    if hasattr(tensor, "to_local"):  # this rank's shard
-        tensor = tensor.to_local()
+    tensor = own_part(tensor)
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     if tensor.numel() <= 1:
         return repr(tensor.item()) if tensor.numel() else "empty"

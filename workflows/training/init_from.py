@@ -11,6 +11,7 @@ from lightning import Callback, LightningModule, Trainer
 from ...callbacks.resume.settings import check_shapes
 from ...core.errors import require
 from ...core.messages import say
+from ...core.parallel.shards import load_whole_weights
 from ...core.protocols import HasArchitectureSettings, HasShapelessSettings, HasTokenizer, HasTunableSettings
 from ...core.run.checkpoint import Origin, class_name, class_path, is_our_model, model_info, stamp
 from ...core.run.folder import StrPath
@@ -101,7 +102,7 @@ class InitFrom(Callback):
                 f"{source.name} was trained with --model.{name} {saved.get(name)}, not {pl_module.hparams[name]}. "
                 "Its weights would fit and mean something else, so give the same value.",
             )
-        pl_module.load_state_dict(source.checkpoint["state_dict"], strict=pl_module.strict_loading)
+        load_whole_weights(pl_module, source.checkpoint["state_dict"], pl_module.strict_loading)
         self._origin = _origin(source.name)
         if trainer.is_global_zero:
             say(" ".join([f"Starting from the weights of {source}.", *source.notes]))

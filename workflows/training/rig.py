@@ -28,6 +28,7 @@ from ...callbacks.faults.rescue import Rescue
 from ...callbacks.faults.watchdog import Watchdog
 from ...callbacks.hub_sync import REPO_VARIABLE
 from ...callbacks.resume.run_lock import RunLock, RunUnlock
+from ...callbacks.sharding.strategy import adopt_sharding
 from ...callbacks.watch.loggers import RunTensorBoard
 from ...callbacks.watch.restart_log import RestartLog
 from ...callbacks.watch.run_log import RunLog
@@ -39,6 +40,7 @@ from ...core.stores.addresses import require_local_run
 from ..checking.rehearsal import is_rehearsal, rehearse
 from ..weights.trained import Trained
 from .ddp import tie_ranks_together
+from .determinism import DeterministicKernels
 from .habits import RunCheckpoints, StockHabits
 from .init_from import InitFrom
 from .package import native, package_in_use
@@ -118,6 +120,7 @@ def trainer(
     rig: list[Callback | None] = [
         *(lock, watchdog, Rescue(saver), Signals(), RunLog(run), StepValidation(always=litrig_defaults)),
         *(sync, habits, saver, Reseed()),
+        DeterministicKernels(kwargs.get("benchmark")) if kwargs.get("deterministic") is None else None,
         InitFrom(init_from) if init_from else None,
         EMA(**ema) if ema and ema.get("decay") is not None else None,
         EarlyStop(**early_stopping) if early_stopping and early_stopping.get("patience") is not None else None,
@@ -165,8 +168,11 @@ def plain_trainer(package: ModuleType | None = None, trainer_class: type[Any] | 
     if wants_progress and not _has(callbacks, "ProgressBar"):
         callbacks.append(native(Progress(), library.callbacks.ProgressBar))
     kwargs |= _from_torchrun(kwargs)
+    shards_over_all = kwargs.get("strategy") == "fsdp2"
+    if shards_over_all:
+        kwargs["strategy"] = library.strategies.ModelParallelStrategy()
     if not _has(kwargs.get("plugins"), "Precision"):
-        _fill(kwargs, precision=best_precision(kwargs.get("accelerator", "auto")))
+        _fill(kwargs, precision=_default_precision(kwargs))
     _fill(kwargs, logger=False, enable_model_summary=False, enable_checkpointing=_has(callbacks, "Checkpoint"))
     _fill(kwargs, strategy="auto")
     try:
@@ -176,7 +182,16 @@ def plain_trainer(package: ModuleType | None = None, trainer_class: type[Any] | 
     if type(made.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         made.strategy.checkpoint_io = AtomicCheckpointIO()
     internals.fix_gradient_buckets(made)
+    if shards_over_all:
+        internals.shard_over_all_ranks(made)
+    adopt_sharding(made)
     return made
+
+
+def _default_precision(kwargs: Mapping[str, Any]) -> str:
+    """Lightning has no fp16 scaler for a sharded run."""
+    best = best_precision(kwargs.get("accelerator", "auto"))
+    return "32-true" if best == "16-mixed" and _has(kwargs.get("strategy"), "ModelParallelStrategy") else best
 
 
 def _from_torchrun(kwargs: Mapping[str, Any]) -> dict[str, int]:

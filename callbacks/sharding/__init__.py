@@ -1,0 +1,1 @@
+"""Training with weights and optimizers sharded over the ranks, and its checkpoints."""
