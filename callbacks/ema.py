@@ -59,7 +59,9 @@ class EMA(Callback):
             decay = min(self.decay, (1 + self._step) / (self.warmup + self._step))
             averages, weights = _pairs(self.average, pl_module)
             if averages:
-                torch._foreach_lerp_(averages, [new.to(old.dtype) for old, new in zip(averages, weights, strict=True)], 1 - decay)
+                torch._foreach_lerp_(
+                    averages, [new.to(old.dtype) for old, new in zip(averages, weights, strict=True)], 1 - decay
+                )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.average:

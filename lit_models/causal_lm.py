@@ -15,7 +15,11 @@ from .language.losses import token_losses
 from .language.metrics import TokenMetrics
 from .language.sampling import sample_tokens
 from .language.tokenized import TokenizedModule
+from .nets.layers import Extras
 from .options import TrainingOptions
+
+#: Each tap is a pass over the activations.
+_LONGEST_CONVOLUTION = 32
 
 
 def token_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -53,10 +57,18 @@ class CausalLM(TokenizedModule):
             raise UserError(f"{type(self).__name__} needs vocab_size and context: pass **datamodule.model_settings.")
         require_positive("model.", vocab_size=vocab_size, context=context, period=period)
         self.vocab_size = vocab_size
+        self._unpadded_vocab_size = vocab_size
         self.context = context
         self.period = period or 1
         self.split_metrics = TokenMetrics()
         self._loss_function: Callable[[Tensor, Tensor, str], Tensor] = token_losses
+
+    def block_extras(self, convolution: int, value_embeddings: bool, gate: bool) -> Extras:
+        """Checks the options that GPT and TRNTR share, and returns them as their networks take them."""
+        require(
+            0 <= convolution <= _LONGEST_CONVOLUTION, f"--model.convolution must be from 0 to {_LONGEST_CONVOLUTION}."
+        )
+        return Extras(convolution, self.vocab_size if value_embeddings else 0, gate)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """Returns the next-token logits (batch, time, vocab_size) for ids (batch, time)."""
@@ -134,7 +146,7 @@ class CausalLM(TokenizedModule):
             f"The prompt must be one or more ids from 0 to {self.vocab_size - 1}.",
         )
         # A vocabulary padded for speed has ids that stand for nothing.
-        real_vocab_size = self.tokenizer.vocab_size if self.tokenizer else self.vocab_size
+        real_vocab_size = self.tokenizer.vocab_size if self.tokenizer else self._unpadded_vocab_size
         tokens = sample_tokens(
             self.net,
             prompt,

@@ -1,5 +1,6 @@
 """GPT, a decoder-only transformer in GPT-2's form or a modern one."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
@@ -8,11 +9,17 @@ from torch import Tensor, nn
 from ..core.errors import require, require_positive
 from ..core.protocols.trained import TransformersModel
 from ..core.tokenizer import Tokenizer
-from .base import check_heads
+from .base import Batch, TrainingValues, check_heads
 from .causal_lm import CausalLM
 from .language import gpt2_layout
+from .language.losses import head_loss
 from .nets.gpt import GPTNet
 from .options import LanguageModelOptions
+
+_AS_IN_GPT2 = {
+    **{"form": "gpt2", "ngram_order": 1, "convolution": 0, "vocab_multiple": 1},
+    **dict.fromkeys(("swiglu", "value_embeddings", "attention_gate"), False),
+}
 
 
 class GPT(CausalLM):
@@ -30,9 +37,18 @@ class GPT(CausalLM):
         dropout: Dropout on embeddings, attention weights and block outputs.
         ngram_order: Above 1, each position also gets embeddings of its last 2 to ngram_order tokens.
         ngram_buckets: Rows of the table that those n-grams are hashed into.
+        swiglu: Use SwiGLU in the feed-forward layers, whose first matrix then has twice ``inner`` outputs.
+        convolution: Above 0, attention and the feed-forward layers see their input through a causal depthwise
+            convolution of this length.
+        value_embeddings: Each block adds an embedding of the token, from a table of its own, to attention's values.
+        attention_gate: Scale each head's output by a learned function of the token's state.
+        fused_loss: In training, compute the head and the loss a slice of tokens at a time. It saves the logits'
+            memory, and on a CPU time.
+        vocab_multiple: Round the vocabulary up to a multiple of this, such as 64 for a GPU's matrix units.
     """
 
     architecture_settings = ("heads", "gelu", "ngram_order")
+    free_settings = (*CausalLM.free_settings, "fused_loss")
     net: GPTNet
 
     def __init__(
@@ -47,6 +63,12 @@ class GPT(CausalLM):
         dropout: float = 0.0,
         ngram_order: int = 1,
         ngram_buckets: int = 8192,
+        swiglu: bool = False,
+        convolution: int = 0,
+        value_embeddings: bool = False,
+        attention_gate: bool = False,
+        fused_loss: bool = False,
+        vocab_multiple: int = 1,
         **kwargs: Unpack[LanguageModelOptions],
     ) -> None:
         super().__init__(**kwargs)
@@ -55,7 +77,10 @@ class GPT(CausalLM):
         require(gelu in ("tanh", "exact"), "--model.gelu must be tanh or exact.")
         require_positive("model.", layers=layers, inner=inner)
         require_positive("model.", ngram_order=ngram_order, ngram_buckets=ngram_buckets)
+        require_positive("model.", vocab_multiple=vocab_multiple)
         check_heads(width, heads, rotary=modern)
+        self.vocab_size = math.ceil(self.vocab_size / vocab_multiple) * vocab_multiple
+        self._fuses_loss = fused_loss
         self.net = GPTNet(
             self.vocab_size,
             self.context,
@@ -70,18 +95,28 @@ class GPT(CausalLM):
             ngram_order=ngram_order,
             ngram_buckets=ngram_buckets,
             recompute=self.hparams["activation_checkpointing"],
+            swiglu=swiglu,
+            extras=self.block_extras(convolution, value_embeddings, attention_gate),
         )
 
     def output_heads(self) -> list[nn.Module]:
         return [self.net.head]
 
+    def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
+        if not self._fuses_loss:
+            return super().training_values(batch, logged)
+        states = self.net(batch["input_ids"], before_head=True)
+        loss, accuracy = head_loss(states, self.net.head.weight, batch["targets"], with_accuracy=logged)
+        return {"loss": loss * self.loss_weights(batch)["loss"]} | ({"accuracy": accuracy} if logged else {})
+
     @classmethod
     def to_transformers(
         cls, state_dict: Mapping[str, Tensor], settings: Mapping[str, Any], tokenizer: Tokenizer | None
     ) -> TransformersModel | None:
-        """Returns the model as transformers' GPT-2, if it has that form and no n-gram table."""
+        """Returns the model as transformers' GPT-2, if it has that form and nothing that GPT-2 lacks."""
+        has_more = any(settings.get(name, plain) != plain for name, plain in _AS_IN_GPT2.items())
         # A subclass may have other layers, or compute something else with the same ones.
-        if cls is not GPT or settings["form"] != "gpt2" or settings["ngram_order"] != 1:
+        if cls is not GPT or has_more:
             return None
         config = gpt2_layout.transformers_config(settings, tokenizer.separator if tokenizer else None)
         model = TransformersModel(gpt2_layout.to_gpt2(state_dict), config)

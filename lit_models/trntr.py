@@ -1,13 +1,14 @@
 """TRNTR, a recursive language model."""
 
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.errors import require, require_positive
 from .base import Batch, TrainingValues, check_heads
 from .causal_lm import CausalLM, token_accuracy
+from .language.losses import head_loss
 from .nets.trntr import Depth, TRNTRNet
 from .options import LanguageModelOptions
 
@@ -25,9 +26,17 @@ class TRNTR(CausalLM):
         supervision_steps: How often the cycles are repeated from the detached y and z, with a loss each time.
         recursion: When false, the model is f(x), and the three settings above are not used.
         dropout: Dropout on each sublayer's output.
+        form: paper, or modern, which normalizes queries and keys and starts the projections, the head, y and z at zero.
+        convolution: Above 0, attention and the SwiGLU layers see their input through a causal depthwise convolution
+            of this length.
+        value_embeddings: Each block adds an embedding of the token, from a table of its own, to attention's values.
+        attention_gate: Scale each head's output by a learned function of the token's state.
+        fused_loss: In training, compute the head and the loss a slice of tokens at a time. It saves the logits'
+            memory, and on a CPU time.
     """
 
-    architecture_settings = ("heads", "recursion")
+    architecture_settings = ("heads", "recursion", "form")
+    free_settings = (*CausalLM.free_settings, "fused_loss")
     generation_settings = ("cycles", "latent_steps", "supervision_steps")
     net: TRNTRNet
 
@@ -42,12 +51,19 @@ class TRNTR(CausalLM):
         supervision_steps: int = 2,
         recursion: bool = True,
         dropout: float = 0.0,
+        form: Literal["paper", "modern"] = "paper",
+        convolution: int = 0,
+        value_embeddings: bool = False,
+        attention_gate: bool = False,
+        fused_loss: bool = False,
         **kwargs: Unpack[LanguageModelOptions],
     ) -> None:
         super().__init__(**kwargs)
         require_positive("model.", layers=layers, inner=inner)
         require_positive("model.", cycles=cycles, latent_steps=latent_steps, supervision_steps=supervision_steps)
         check_heads(width, heads, rotary=True)
+        require(form in ("paper", "modern"), "--model.form must be paper or modern.")
+        self._fuses_loss = fused_loss
         self.net = TRNTRNet(
             self.vocab_size,
             self.context,
@@ -58,6 +74,8 @@ class TRNTR(CausalLM):
             Depth(cycles, latent_steps, supervision_steps) if recursion else None,
             dropout,
             recompute=self.hparams["activation_checkpointing"],
+            modern=form == "modern",
+            extras=self.block_extras(convolution, value_embeddings, attention_gate),
         )
 
     def set_depth(
@@ -80,13 +98,22 @@ class TRNTR(CausalLM):
         """A block runs many times in a pass, and would be gathered as often."""
         return [] if self.net.depth else super().blocks_to_shard()
 
-    def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
-        logits_by_step = self.net(batch["input_ids"], every_step=True).unbind()
+    def _losses_by_step(self, batch: Batch, logged: bool) -> tuple[list[Tensor], Tensor | None]:
+        """Returns each supervision step's mean loss and, on a ``logged`` step, the last one's accuracy."""
         targets = batch["targets"]
-        weight = self.loss_weights(batch)["loss"]
-        losses = [self._loss_function(logits, targets, "mean") * weight for logits in logits_by_step]
-        values = {"loss": torch.stack(losses).mean()}
-        if logged:
-            values["accuracy"] = token_accuracy(logits_by_step[-1], targets)
-            values |= {f"supervision_loss/{number}": loss for number, loss in enumerate(losses, start=1)}
+        if self._fuses_loss:
+            answers = self.net(batch["input_ids"], every_step=True, before_head=True).unbind()
+            scores = [head_loss(answer, self.net.head.weight, targets, with_accuracy=logged) for answer in answers]
+            return [loss for loss, _ in scores], scores[-1][1] if logged else None
+        logits_by_step = self.net(batch["input_ids"], every_step=True).unbind()
+        losses = [self._loss_function(logits, targets, "mean") for logits in logits_by_step]
+        return losses, token_accuracy(logits_by_step[-1], targets) if logged else None
+
+    def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
+        losses, accuracy = self._losses_by_step(batch, logged)
+        weighed = torch.stack(losses) * self.loss_weights(batch)["loss"]
+        values = {"loss": weighed.mean()}
+        if accuracy is not None:
+            values["accuracy"] = accuracy
+            values |= {f"supervision_loss/{number}": loss for number, loss in enumerate(weighed, start=1)}
         return values

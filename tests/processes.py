@@ -99,7 +99,7 @@ class Command:
 
 
 def on_ranks(function, ranks, *args, timeout=240):
-    """Calls a test module's function in each of several ranks, which may make many fits. Returns what rank 0 printed."""
+    """Calls a test module's function on each rank, where it may make many fits. Returns what rank 0 printed."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}

@@ -76,7 +76,9 @@ class DivergenceCheck:
     def require_finite_weights(self, trainer: Trainer) -> None:
         """A bad loss alone is no divergence: an fp16 scaler, or the user's own hook, may have skipped its update."""
         parameters = trainer.lightning_module.parameters()
-        trained = [own_part(one.detach()) for one in parameters if one.requires_grad and not torch.nn.parameter.is_lazy(one)]
+        trained = [
+            own_part(one.detach()) for one in parameters if one.requires_grad and not torch.nn.parameter.is_lazy(one)
+        ]
         largest = torch.nn.utils.get_total_norm([weight for weight in trained if weight.numel()], math.inf)
         if not on_any_rank(trainer, not math.isfinite(largest)):
             return

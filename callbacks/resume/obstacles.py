@@ -44,7 +44,9 @@ def obstacles(trainer: Trainer) -> Iterator[str]:
             "A ModelCheckpoint has a train_time_interval, which each start counts anew. Training is the same, but its "
             "files are of other steps. For equal files give it every_n_train_steps."
         )
-    is_strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    is_strict = (
+        torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
     if strategy.root_device.type not in ("cpu", "cuda"):
         yield f"litrig knows of no way to fix the order of sums on {strategy.root_device.type}."
     elif strategy.root_device.type == "cuda" and not is_strict:

@@ -76,12 +76,16 @@ class Sharding(_Base):
         average_gradients_over(group, weights)
         self._has_whole_weights = any(weight.ndim for weight in weights)
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         from torch.distributed.tensor.experimental import implicit_replication
 
         # Clipping and the optimizers take lists of tensors, in which torch lets only scalars stand beside shards.
         with implicit_replication() if self._has_whole_weights else contextlib.nullcontext():
-            return super().optimizer_step(*args, **kwargs)
+            is_first = not optimizer.state
+            result = super().optimizer_step(optimizer, *args, **kwargs)
+        if is_first:
+            require_state_like_weights(optimizer)
+        return result
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._then_reshard(super().validation_step(*args, **kwargs))

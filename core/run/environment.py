@@ -16,7 +16,7 @@ def environment(trainer: "Trainer") -> dict[str, Any]:
 
     device = trainer.strategy.root_device
     hyperparameters = trainer.lightning_module.hparams
-    switches = {name: hyperparameters[name] for name in ("compile", "tf32") if name in hyperparameters}
+    switches = {name: hyperparameters[name] for name in ("compile", "tf32", "fused_loss") if name in hyperparameters}
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "cpu": torch.backends.cpu.get_cpu_capability(),

@@ -33,7 +33,9 @@ def token_losses(logits: Tensor, targets: Tensor, reduction: str = "none") -> Te
         return _cross_entropy(logits, targets, reduction)
     rows = _rows_at_once(logits.size(1), logits.device)
     slices = zip(logits.split(rows), targets.split(rows), strict=True)
-    losses = torch.cat([checkpoint(_cross_entropy, *one, use_reentrant=False, preserve_rng_state=False) for one in slices])
+    losses = torch.cat(
+        [checkpoint(_cross_entropy, *one, use_reentrant=False, preserve_rng_state=False) for one in slices]
+    )
     if reduction == "none":
         return losses
     return losses.sum() / (targets != IGNORE).sum() if reduction == "mean" else losses.sum()

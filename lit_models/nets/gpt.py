@@ -7,13 +7,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import KVCache, NGramEmbedding, Rotary, SelfAttention, run_block
+from .layers import (
+    Extras,
+    KVCache,
+    NGramEmbedding,
+    Rotary,
+    SelfAttention,
+    ShortConvolution,
+    convolved,
+    run_block,
+    zero_value_embeddings,
+)
 
 
 class SquaredReLU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = F.relu(x)
         return x * x  # autocast would compute square() in fp32
+
+
+class SwiGLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
 
 
 def _norm(width: int, modern: bool, bias: bool) -> nn.Module:
@@ -24,21 +40,36 @@ class Block(nn.Module):
     """A pre-norm transformer block over (batch, time, width). With ``rotary`` it has the modern form."""
 
     def __init__(
-        self, width: int, heads: int, inner: int, bias: bool, dropout: float, gelu: str, rotary: Rotary | None
+        self,
+        width: int,
+        heads: int,
+        inner: int,
+        bias: bool,
+        dropout: float,
+        gelu: str,
+        rotary: Rotary | None,
+        swiglu: bool = False,
+        extras: Extras | None = None,
     ) -> None:
         super().__init__()
+        kernel = extras.convolution if extras else 0
         modern = rotary is not None
         self.attention_norm = _norm(width, modern, bias)
-        self.attention = SelfAttention(width, heads, bias, dropout, rotary, qk_norm=modern)
+        self.attention = SelfAttention(width, heads, bias, dropout, rotary, qk_norm=modern, extras=extras)
         self.mlp_norm = _norm(width, modern, bias)
-        self.up = nn.Linear(width, inner, bias=bias)
-        self.activation = SquaredReLU() if modern else nn.GELU("tanh" if gelu == "tanh" else "none")
+        self.up = nn.Linear(width, 2 * inner if swiglu else inner, bias=bias)
+        plain_activation = SquaredReLU() if modern else nn.GELU("tanh" if gelu == "tanh" else "none")
+        self.activation = SwiGLU() if swiglu else plain_activation
         self.down = nn.Linear(inner, width, bias=bias)
         self.dropout = nn.Dropout(dropout)
+        self.attention_convolution = ShortConvolution(kernel, width) if kernel else None
+        self.mlp_convolution = ShortConvolution(kernel, width) if kernel else None
 
-    def forward(self, x: Tensor, start: int, cache: KVCache | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), start, cache))
-        return x + self.dropout(self.down(self.activation(self.up(self.mlp_norm(x)))))
+    def forward(self, x: Tensor, start: int, cache: KVCache | None, tokens: Tensor | None = None) -> Tensor:
+        inputs = convolved(self.attention_convolution, self.attention_norm(x), cache)
+        x = x + self.dropout(self.attention(inputs, start, cache, tokens))
+        inputs = convolved(self.mlp_convolution, self.mlp_norm(x), cache)
+        return x + self.dropout(self.down(self.activation(self.up(inputs))))
 
 
 class GPTNet(nn.Module):
@@ -59,6 +90,8 @@ class GPTNet(nn.Module):
         ngram_order: int = 1,
         ngram_buckets: int = 1,
         recompute: bool = False,
+        swiglu: bool = False,
+        extras: Extras | None = None,
     ) -> None:
         super().__init__()
         self.recompute = recompute
@@ -67,7 +100,7 @@ class GPTNet(nn.Module):
         self.positions = None if modern else nn.Embedding(context, width)
         self.ngrams = NGramEmbedding(ngram_order, ngram_buckets, width) if ngram_order > 1 else None
         self.dropout = nn.Dropout(dropout)
-        blocks = [Block(width, heads, inner, bias, dropout, gelu, rotary) for _ in range(layers)]
+        blocks = [Block(width, heads, inner, bias, dropout, gelu, rotary, swiglu, extras) for _ in range(layers)]
         self.blocks = nn.ModuleList(blocks)
         self.norm = _norm(width, modern, bias)
         self.head = nn.Linear(width, vocab_size, bias=False)
@@ -91,15 +124,19 @@ class GPTNet(nn.Module):
             nn.init.zeros_(self.head.weight)
         if self.ngrams is not None:
             nn.init.zeros_(self.ngrams.table.weight)
+        zero_value_embeddings(self)
 
-    def forward(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
-        """Returns logits (batch, time, vocab_size) for ids (batch, time). With a cache, give only the new ids."""
+    def forward(self, tokens: Tensor, cache: KVCache | None = None, before_head: bool = False) -> Tensor:
+        """Returns logits (batch, time, vocab_size) for ids (batch, time). With a cache, give only the new ids.
+
+        With ``before_head`` it returns the head's input (batch, time, width) instead.
+        """
         history = tokens if cache is None else cache.advance(tokens)
         start = history.size(1) - tokens.size(1)
         x = self.dropout(self.embed(history, start))
         for block in self.blocks:
-            x = run_block(block, self.recompute and cache is None, x, start, cache)
-        return self.head(self.norm(x))
+            x = run_block(block, self.recompute and cache is None, x, start, cache, tokens)
+        return self.norm(x) if before_head else self.head(self.norm(x))
 
     def embed(self, history: Tensor, start: int) -> Tensor:
         """Returns the blocks' input (batch, time - start, width) for ids (batch, time), from ``start`` on."""

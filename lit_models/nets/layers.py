@@ -23,10 +23,14 @@ class KVCache:
     tokens: Tensor | None = None
     slots: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _next_slot: int = 0
+    #: The last few inputs of each call of a :class:`ShortConvolution`.
+    recent_inputs: list[Tensor] = field(default_factory=list)
+    _next_recent: int = 0
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Begins a forward pass over new tokens (batch, new), and returns all the tokens so far (batch, time)."""
         self._next_slot = 0
+        self._next_recent = 0
         self.tokens = tokens if self.tokens is None else torch.cat([self.tokens, tokens], dim=1)
         return self.tokens
 
@@ -40,6 +44,52 @@ class KVCache:
             past_key, past_value = self.slots[slot]
             self.slots[slot] = torch.cat([past_key, key], dim=2), torch.cat([past_value, value], dim=2)
         return self.slots[slot]
+
+    def with_earlier(self, x: Tensor, count: int) -> Tensor:
+        """Returns x (batch, new, width) after the ``count`` inputs that this call had before, or after zeros."""
+        slot = self._next_recent
+        self._next_recent += 1
+        if slot == len(self.recent_inputs):
+            self.recent_inputs.append(x.new_zeros(len(x), count, x.size(2)))
+        joined = torch.cat([self.recent_inputs[slot], x], dim=1)
+        self.recent_inputs[slot] = joined[:, x.size(1) :]
+        return joined
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a block may have beyond the plain transformer's parts. :class:`~..gpt.GPT` explains each."""
+
+    convolution: int = 0
+    #: Rows of the block's table of value embeddings; 0 for none.
+    value_embeddings: int = 0
+    attention_gate: bool = False
+
+
+class ShortConvolution(nn.Module):
+    """Adds to each channel a weighted sum of its own last ``kernel`` values. It begins as the identity.
+
+    A token then sees its neighbours at once, which attention would take much of a short run to learn.
+    """
+
+    def __init__(self, kernel: int, width: int) -> None:
+        super().__init__()
+        #: A row for each distance, from 0.
+        self.weight = nn.Parameter(torch.zeros(kernel, width))
+
+    def forward(self, x: Tensor, cache: KVCache | None) -> Tensor:
+        """Maps x (batch, time, width) to the same shape."""
+        own, *earlier = self.weight.unbind()
+        padded = F.pad(x, (0, 0, len(earlier), 0)) if cache is None else cache.with_earlier(x, len(earlier))
+        # For so few taps this is quicker than Conv1d, which wants time as the last dimension.
+        mixed = x * (1 + own)
+        for distance, weight in enumerate(earlier, start=1):
+            mixed = torch.addcmul(mixed, padded[:, len(earlier) - distance : -distance], weight)
+        return mixed
+
+
+def convolved(convolution: ShortConvolution | None, x: Tensor, cache: KVCache | None) -> Tensor:
+    return x if convolution is None else convolution(x, cache)
 
 
 class Rotary(nn.Module):
@@ -76,6 +126,7 @@ class SelfAttention(nn.Module):
         rotary: Rotary | None = None,
         qk_norm: bool = False,
         causal: bool = True,
+        extras: Extras | None = None,
     ) -> None:
         super().__init__()
         self.heads = heads
@@ -89,9 +140,15 @@ class SelfAttention(nn.Module):
         self.relative: nn.Module | None = None
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.out = nn.Linear(width, width, bias=bias)
+        extras = extras or Extras()
+        self.value_embedding = nn.Embedding(extras.value_embeddings, width) if extras.value_embeddings else None
+        self.gate = nn.Parameter(torch.zeros(heads, width)) if extras.attention_gate else None
 
-    def forward(self, x: Tensor, start: int = 0, cache: KVCache | None = None) -> Tensor:
-        """Maps x (batch, time, width) to the same shape. ``start`` is the number of tokens already in the cache."""
+    def forward(self, x: Tensor, start: int = 0, cache: KVCache | None = None, tokens: Tensor | None = None) -> Tensor:
+        """Maps x (batch, time, width) to the same shape.
+
+        ``start`` is the number of tokens already in the cache. Value embeddings need the ids (batch, time).
+        """
         batch, time, width = x.shape
         # Queries and keys stay in one tensor for now, so that one call normalizes or rotates both.
         qk, value = self.qkv(x).view(batch, time, 3 * self.heads, -1).split([2 * self.heads, self.heads], dim=2)
@@ -100,6 +157,8 @@ class SelfAttention(nn.Module):
         if self.rotary is not None:
             qk = self.rotary(qk, start)
         query, key = qk.transpose(1, 2).chunk(2, dim=1)
+        if self.value_embedding is not None:
+            value = value + self.value_embedding(tokens).view_as(value).to(value.dtype)
         value = value.transpose(1, 2)
         if cache is not None:
             key, value = cache.extend(key, value)
@@ -107,7 +166,10 @@ class SelfAttention(nn.Module):
             attended = self._attend(query, key, value)
         else:
             attended = self._attend_in_slices(query, key, value)
-        return self.out(attended.transpose(1, 2).reshape(batch, time, width))
+        attended = attended.transpose(1, 2)
+        if self.gate is not None:
+            attended = attended * (2 * F.linear(x, self.gate).sigmoid())[..., None]
+        return self.out(attended.reshape(batch, time, width))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is (batch, heads, positions, head_width). The queries are those of the keys' last positions."""
@@ -136,6 +198,13 @@ class SelfAttention(nn.Module):
             keys += queries.size(2)
             slices.append(self._attend(queries, key[:, :, :keys], value[:, :, :keys]))
         return torch.cat(slices, dim=2)
+
+
+def zero_value_embeddings(net: nn.Module) -> None:
+    """A rare token's row is hardly trained, and noise in it would stay."""
+    for layer in net.modules():
+        if isinstance(layer, SelfAttention) and layer.value_embedding is not None:
+            nn.init.zeros_(layer.value_embedding.weight)
 
 
 class NGramEmbedding(nn.Module):

@@ -1,12 +1,22 @@
 """The Tiny Recursive Model (Jolicoeur-Martineau 2025), made causal."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import KVCache, Rotary, SelfAttention, run_block
+from .layers import (
+    Extras,
+    KVCache,
+    Rotary,
+    SelfAttention,
+    ShortConvolution,
+    convolved,
+    run_block,
+    zero_value_embeddings,
+)
 
 
 class Depth(NamedTuple):
@@ -20,17 +30,32 @@ class Depth(NamedTuple):
 class PostNormBlock(nn.Module):
     """Applies causal attention and a SwiGLU layer to (batch, time, width), with a norm after each residual sum."""
 
-    def __init__(self, width: int, heads: int, inner: int, dropout: float, rotary: Rotary) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        inner: int,
+        dropout: float,
+        rotary: Rotary,
+        qk_norm: bool = False,
+        extras: Extras | None = None,
+    ) -> None:
         super().__init__()
-        self.attention = SelfAttention(width, heads, bias=False, dropout=0.0, rotary=rotary)
+        kernel = extras.convolution if extras else 0
+        self.attention = SelfAttention(
+            width, heads, bias=False, dropout=0.0, rotary=rotary, qk_norm=qk_norm, extras=extras
+        )
         self.gate_and_up = nn.Linear(width, 2 * inner, bias=False)
         self.down = nn.Linear(inner, width, bias=False)
         self.norm = nn.RMSNorm(width, eps=1e-5, elementwise_affine=False)
         self.dropout = nn.Dropout(dropout)
+        self.attention_convolution = ShortConvolution(kernel, width) if kernel else None
+        self.mlp_convolution = ShortConvolution(kernel, width) if kernel else None
 
-    def forward(self, x: Tensor, start: int, cache: KVCache | None) -> Tensor:
-        x = self.norm(x + self.dropout(self.attention(x, start, cache)))
-        gate, up = self.gate_and_up(x).chunk(2, dim=-1)
+    def forward(self, x: Tensor, start: int, cache: KVCache | None, tokens: Tensor | None = None) -> Tensor:
+        inputs = convolved(self.attention_convolution, x, cache)
+        x = self.norm(x + self.dropout(self.attention(inputs, start, cache, tokens)))
+        gate, up = self.gate_and_up(convolved(self.mlp_convolution, x, cache)).chunk(2, dim=-1)
         return self.norm(x + self.dropout(self.down(F.silu(gate) * up)))
 
 
@@ -55,41 +80,62 @@ class TRNTRNet(nn.Module):
         depth: Depth | None,
         dropout: float = 0.0,
         recompute: bool = False,
+        modern: bool = False,
+        extras: Extras | None = None,
     ) -> None:
         super().__init__()
         self.depth = depth
         self.recompute = recompute
         rotary = Rotary(width // heads, context)
         self.embedding = nn.Embedding(vocab_size, width)
-        self.blocks = nn.ModuleList(PostNormBlock(width, heads, inner, dropout, rotary) for _ in range(layers))
+        blocks = [PostNormBlock(width, heads, inner, dropout, rotary, modern, extras) for _ in range(layers)]
+        self.blocks = nn.ModuleList(blocks)
         self.head = nn.Linear(width, vocab_size, bias=False)
         self.register_buffer("y_start", torch.randn(width))
         self.register_buffer("z_start", torch.randn(width))
+        zero_value_embeddings(self)
+        if modern:
+            self._start_as_identity(blocks)
 
-    def forward(self, tokens: Tensor, cache: KVCache | None = None, every_step: bool = False) -> Tensor:
+    def _start_as_identity(self, blocks: list[PostNormBlock]) -> None:
+        """The first answer is then the embedded token, with nothing random laid over it."""
+        for block in blocks:
+            for layer in (block.attention.qkv, block.gate_and_up):
+                nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+            nn.init.zeros_(block.attention.out.weight)
+            nn.init.zeros_(block.down.weight)
+        for tensor in (self.head.weight, self.y_start, self.z_start):
+            nn.init.zeros_(tensor)
+
+    def forward(
+        self, tokens: Tensor, cache: KVCache | None = None, every_step: bool = False, before_head: bool = False
+    ) -> Tensor:
         """Returns the last supervision step's logits (batch, time, vocab_size) for ids (batch, time).
 
-        With ``every_step`` it returns those of all the steps: (steps, batch, time, vocab_size).
+        With ``every_step`` it returns those of all the steps: (steps, batch, time, vocab_size). With ``before_head``
+        it returns the head's input instead, whose last size is the width.
         """
         start = 0 if cache is None else cache.advance(tokens).size(1) - tokens.size(1)
         x = self.embedding(tokens)
-        answers = [self._f(x, start, cache)] if self.depth is None else self._recurse(x, start, cache, *self.depth)
-        return self.head(torch.stack(answers) if every_step else answers[-1])
 
-    def _f(self, x: Tensor, start: int, cache: KVCache | None) -> Tensor:
-        for block in self.blocks:
-            x = run_block(block, self.recompute and cache is None, x, start, cache)
-        return x
+        def f(state: Tensor) -> Tensor:
+            for block in self.blocks:
+                state = run_block(block, self.recompute and cache is None, state, start, cache, tokens)
+            return state
+
+        answers = [f(x)] if self.depth is None else self._recurse(f, x, *self.depth)
+        states = torch.stack(answers) if every_step else answers[-1]
+        return states if before_head else self.head(states)
 
     def _recurse(
-        self, x: Tensor, start: int, cache: KVCache | None, cycles: int, latent_steps: int, supervision_steps: int
+        self, f: Callable[[Tensor], Tensor], x: Tensor, cycles: int, latent_steps: int, supervision_steps: int
     ) -> list[Tensor]:
         """Returns the answer y (batch, time, width) after each supervision step."""
 
         def cycle(y: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
             for _ in range(latent_steps):
-                z = self._f(z + y + x, start, cache)
-            return self._f(y + z, start, cache), z
+                z = f(z + y + x)
+            return f(y + z), z
 
         y = self.y_start
         z = self.z_start

@@ -1,0 +1,1 @@
+"""Loss at equal tokens: litrig's recipes against nanochat's and a count model."""
