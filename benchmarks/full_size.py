@@ -26,7 +26,10 @@ from litrig import workflows
 from litrig.datamodules import prepare
 from litrig.datamodules.prepare import demo
 
-PRESETS = ("gpt2-124m", "conformer-1b", "trntr-7m", "music-piano", "graphmert-codebert", "graphmert-paper")
+PRESETS = (
+    *("gpt2-124m", "gpt-modern-280m", "conformer-1b", "trntr-7m", "music-piano"),
+    *("graphmert-codebert", "graphmert-paper"),
+)
 #: Dense bf16 or fp16 TFLOPS, from NVIDIA's data sheets. The first name that a card has counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362, "L4": 121, "T4": 65}
 CODEBERT = {"vocab_size": 50265, "layers": 12, "heads": 12, "width": 768, "inner": 3072, "eps": 1e-5}
@@ -58,7 +61,7 @@ class StepClock(lightning.Callback):
 
 
 def build(preset, folder, tiny):
-    """A preset's module, its DataModule on synthetic data, and its Trainer's options."""
+    """A preset's module, its DataModule on synthetic data, and its Trainer's options. Only ``tiny`` changes them."""
     config = yaml.safe_load(workflows.presets(preset))
     model, data = config["model"]["init_args"], config["data"]["init_args"]
     folder.mkdir()
@@ -71,7 +74,7 @@ def build(preset, folder, tiny):
         files = demo.demo_code_files(folder)[:4] if tiny else demo.standard_library_files(folder)
         prepare.prepare_graphs(files, data["path"], vocab_size=500 if tiny else 30522)
     else:
-        sizes = {"gpt2-124m": 50304, "trntr-7m": 4096, "music-piano": 1030}
+        sizes = {"gpt2-124m": 50257, "gpt-modern-280m": 50257, "trntr-7m": 4096, "music-piano": 1030}
         data |= {"vocab_size": 64 if tiny else sizes[preset], "transpose": 0, "time_stretch": 0.0}
         data["path"].mkdir()
         np.save(
@@ -83,7 +86,8 @@ def build(preset, folder, tiny):
         model |= {} if "pretrained" in model else TINY
     if "pretrained" in model:  # its shape with random weights, which are as fast
         model["pretrained_shape"] = CODEBERT | (TINY if tiny else {})
-    model["compile"] = not tiny and not preset.startswith("graphmert")
+    if tiny:
+        model["compile"] = False
     datamodule = pkgutil.resolve_name(config["data"]["class_path"])(**data)
     module = pkgutil.resolve_name(config["model"]["class_path"])(**datamodule.model_settings, **model)
     options = {"accumulate_grad_batches": config["trainer"].get("accumulate_grad_batches", 1), "ema": config.get("ema")}

@@ -3,11 +3,12 @@
 python -m benchmarks.time_to_loss shakespeare.txt
 """
 
+import time
 from statistics import median
 
 import torch
 
-from benchmarks import plain_loop
+from benchmarks import count_model, plain_loop
 from benchmarks.setting import shakespeare, timed_fit
 
 WITHOUT_NGRAMS = {
@@ -32,18 +33,24 @@ def main():
             module, seconds = timed_fit("gpt-shakespeare", scratch / f"run-{len(changes)}-{seed}", **options)
             return seconds, plain_loop.whole_split_loss(module.eval(), val)
 
+        def counted(order, _seed):
+            began = time.perf_counter()
+            loss = count_model.loss(train.numpy(), val.numpy(), order, int(train.max()) + 1)
+            return time.perf_counter() - began, loss
+
         rows = {
             "nanoGPT's published recipe": (plain, plain_loop.PUBLISHED),
             "that recipe, retuned": (plain, plain_loop.RETUNED),
             "`gpt-shakespeare`": (ours, {}),
             "without its n-gram table": (ours, WITHOUT_NGRAMS),
+            "Kneser-Ney 4-gram": (counted, 4),
+            "Kneser-Ney 7-gram": (counted, 7),
         }
         runs = [{name: run(settings, seed) for name, (run, settings) in rows.items()} for seed in (1, 2, 3)]
     seconds, losses = ({name: median(run[name][part] for run in runs) for name in rows} for part in (0, 1))
-    published, retuned = list(seconds.values())[:2]
-    print("| | validation loss | seconds | against published | against retuned |\n|---|---|---|---|---|")
-    for name, time in seconds.items():
-        print(f"| {name} | {losses[name]:.3f} | {time:.1f} | {published / time:.1f}x | {retuned / time:.1f}x |")
+    print("| | validation loss | seconds |\n|---|---|---|")
+    for name in rows:
+        print(f"| {name} | {losses[name]:.3f} | {seconds[name]:.1f} |")
 
 
 if __name__ == "__main__":

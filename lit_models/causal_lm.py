@@ -63,12 +63,13 @@ class CausalLM(TokenizedModule):
         self.split_metrics = TokenMetrics()
         self._loss_function: Callable[[Tensor, Tensor, str], Tensor] = token_losses
 
-    def block_extras(self, convolution: int, value_embeddings: bool, gate: bool) -> Extras:
+    def block_extras(self, convolution: int, value_embeddings_every: int, gate: bool) -> Extras:
         """Checks the options that GPT and TRNTR share, and returns them as their networks take them."""
         require(
             0 <= convolution <= _LONGEST_CONVOLUTION, f"--model.convolution must be from 0 to {_LONGEST_CONVOLUTION}."
         )
-        return Extras(convolution, self.vocab_size if value_embeddings else 0, gate)
+        require(value_embeddings_every >= 0, "--model.value_embeddings_every must not be negative.")
+        return Extras(convolution, value_embeddings_every, gate, self.vocab_size)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """Returns the next-token logits (batch, time, vocab_size) for ids (batch, time)."""

@@ -17,8 +17,8 @@ from .nets.gpt import GPTNet
 from .options import LanguageModelOptions
 
 _AS_IN_GPT2 = {
-    **{"form": "gpt2", "ngram_order": 1, "convolution": 0, "vocab_multiple": 1},
-    **dict.fromkeys(("swiglu", "value_embeddings", "attention_gate"), False),
+    **{"form": "gpt2", "ngram_order": 1, "convolution": 0, "value_embeddings_every": 0, "vocab_multiple": 1},
+    **dict.fromkeys(("swiglu", "attention_gate"), False),
 }
 
 
@@ -40,7 +40,8 @@ class GPT(CausalLM):
         swiglu: Use SwiGLU in the feed-forward layers, whose first matrix then has twice ``inner`` outputs.
         convolution: Above 0, attention and the feed-forward layers see their input through a causal depthwise
             convolution of this length.
-        value_embeddings: Each block adds an embedding of the token, from a table of its own, to attention's values.
+        value_embeddings_every: Above 0, every so many blocks add an embedding of the token, each from a table of its
+            own, to attention's values.
         attention_gate: Scale each head's output by a learned function of the token's state.
         fused_loss: In training, compute the head and the loss a slice of tokens at a time. It saves the logits'
             memory, and on a CPU time.
@@ -65,7 +66,7 @@ class GPT(CausalLM):
         ngram_buckets: int = 8192,
         swiglu: bool = False,
         convolution: int = 0,
-        value_embeddings: bool = False,
+        value_embeddings_every: int = 0,
         attention_gate: bool = False,
         fused_loss: bool = False,
         vocab_multiple: int = 1,
@@ -96,7 +97,7 @@ class GPT(CausalLM):
             ngram_buckets=ngram_buckets,
             recompute=self.hparams["activation_checkpointing"],
             swiglu=swiglu,
-            extras=self.block_extras(convolution, value_embeddings, attention_gate),
+            extras=self.block_extras(convolution, value_embeddings_every, attention_gate),
         )
 
     def output_heads(self) -> list[nn.Module]:

@@ -29,7 +29,8 @@ class TRNTR(CausalLM):
         form: paper, or modern, which normalizes queries and keys and starts the projections, the head, y and z at zero.
         convolution: Above 0, attention and the SwiGLU layers see their input through a causal depthwise convolution
             of this length.
-        value_embeddings: Each block adds an embedding of the token, from a table of its own, to attention's values.
+        value_embeddings_every: Above 0, every so many blocks add an embedding of the token, each from a table of its
+            own, to attention's values.
         attention_gate: Scale each head's output by a learned function of the token's state.
         fused_loss: In training, compute the head and the loss a slice of tokens at a time. It saves the logits'
             memory, and on a CPU time.
@@ -53,7 +54,7 @@ class TRNTR(CausalLM):
         dropout: float = 0.0,
         form: Literal["paper", "modern"] = "paper",
         convolution: int = 0,
-        value_embeddings: bool = False,
+        value_embeddings_every: int = 0,
         attention_gate: bool = False,
         fused_loss: bool = False,
         **kwargs: Unpack[LanguageModelOptions],
@@ -75,7 +76,7 @@ class TRNTR(CausalLM):
             dropout,
             recompute=self.hparams["activation_checkpointing"],
             modern=form == "modern",
-            extras=self.block_extras(convolution, value_embeddings, attention_gate),
+            extras=self.block_extras(convolution, value_embeddings_every, attention_gate),
         )
 
     def set_depth(

@@ -24,7 +24,7 @@ HEADER = "| | validation loss | processor seconds | by seed |\n|---|---|---|---|
 #: Each takes one thing out of the preset.
 ABLATIONS = {
     "no convolutions": {"convolution": 0},
-    "no value embeddings": {"value_embeddings": False},
+    "no value embeddings": {"value_embeddings_every": 0},
     "squared ReLU for SwiGLU": {"swiglu": False, "inner": 576},
     "no gate": {"attention_gate": False},
     "the default betas and momentum": {"beta1": 0.9, "beta2": 0.95, "muon_momentum": 0.95},

@@ -100,7 +100,8 @@ class GPTNet(nn.Module):
         self.positions = None if modern else nn.Embedding(context, width)
         self.ngrams = NGramEmbedding(ngram_order, ngram_buckets, width) if ngram_order > 1 else None
         self.dropout = nn.Dropout(dropout)
-        blocks = [Block(width, heads, inner, bias, dropout, gelu, rotary, swiglu, extras) for _ in range(layers)]
+        by_block = (extras or Extras()).by_block(layers)
+        blocks = [Block(width, heads, inner, bias, dropout, gelu, rotary, swiglu, own) for own in by_block]
         self.blocks = nn.ModuleList(blocks)
         self.norm = _norm(width, modern, bias)
         self.head = nn.Linear(width, vocab_size, bias=False)

@@ -1,7 +1,7 @@
 """Layers that the networks share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -61,9 +61,16 @@ class Extras:
     """What a block may have beyond the plain transformer's parts. :class:`~..gpt.GPT` explains each."""
 
     convolution: int = 0
-    #: Rows of the block's table of value embeddings; 0 for none.
-    value_embeddings: int = 0
+    value_embeddings_every: int = 0
     attention_gate: bool = False
+    #: Rows of a table of value embeddings.
+    vocab_size: int = 0
+
+    def by_block(self, layers: int) -> list["Extras"]:
+        """Returns what each block has. The last is always among those with value embeddings."""
+        every = self.value_embeddings_every
+        without = replace(self, value_embeddings_every=0)
+        return [self if every and later % every == 0 else without for later in reversed(range(layers))]
 
 
 class ShortConvolution(nn.Module):
@@ -141,7 +148,7 @@ class SelfAttention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.out = nn.Linear(width, width, bias=bias)
         extras = extras or Extras()
-        self.value_embedding = nn.Embedding(extras.value_embeddings, width) if extras.value_embeddings else None
+        self.value_embedding = nn.Embedding(extras.vocab_size, width) if extras.value_embeddings_every else None
         self.gate = nn.Parameter(torch.zeros(heads, width)) if extras.attention_gate else None
 
     def forward(self, x: Tensor, start: int = 0, cache: KVCache | None = None, tokens: Tensor | None = None) -> Tensor:

@@ -88,7 +88,8 @@ class TRNTRNet(nn.Module):
         self.recompute = recompute
         rotary = Rotary(width // heads, context)
         self.embedding = nn.Embedding(vocab_size, width)
-        blocks = [PostNormBlock(width, heads, inner, dropout, rotary, modern, extras) for _ in range(layers)]
+        by_block = (extras or Extras()).by_block(layers)
+        blocks = [PostNormBlock(width, heads, inner, dropout, rotary, modern, own) for own in by_block]
         self.blocks = nn.ModuleList(blocks)
         self.head = nn.Linear(width, vocab_size, bias=False)
         self.register_buffer("y_start", torch.randn(width))

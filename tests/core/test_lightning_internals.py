@@ -11,7 +11,7 @@ import pytest
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 
 from litrig.core import lightning_internals as internals
@@ -75,6 +75,7 @@ def test_a_trainer_has_the_attributes_that_are_read_and_set():
         (lambda: CSVLogger("folder"), "_fs _root_dir _save_dir _experiment"),
         (AsyncCheckpointIO, "_executor"),
         (DDPStrategy, "_ddp_kwargs"),
+        (ModelParallelStrategy, "_data_parallel_size _tensor_parallel_size"),
     ],
 )
 def test_a_trainers_optional_parts_have_theirs(make, names):

@@ -9,7 +9,7 @@ model:
     inner: 384
     swiglu: true
     convolution: 3
-    value_embeddings: true
+    value_embeddings_every: 1
     attention_gate: true
     fused_loss: true
     optimizer: muon

@@ -11,7 +11,7 @@ model:
     latent_steps: 1
     supervision_steps: 1
     convolution: 3
-    value_embeddings: true
+    value_embeddings_every: 1
     attention_gate: true
     fused_loss: true
     optimizer: muon
