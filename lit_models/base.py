@@ -14,7 +14,7 @@ from torchmetrics import MeanMetric, Metric
 
 from ..core.errors import require, require_positive
 from ..core.lightning_internals import datamodule_of, trainer_of
-from ..core.messages import warn
+from ..core.messages import say, warn
 from ..core.parallel.shards import is_sharded
 from ..core.protocols import CountsTargets, DecidesModelSettings
 from ..core.run.checkpoint import Checkpoint, model_info, stamp, use_averaged
@@ -132,6 +132,7 @@ class BaseModule(LightningModule):
         self._schedule_length: int | None = None
         self._step_means: dict[str, MeanMetric] = {}
         self._step_weights: StepWeights | None = None
+        self._weighs_losses = True
         self._compiled = False
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
@@ -199,7 +200,15 @@ class BaseModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._step_means = {}
-        self._step_weights = StepWeights(self.trainer, self.count_targets) if isinstance(self, CountsTargets) else None
+        self._step_weights = None
+        # A resumed run keeps the loss that it began with, or it would not end with the weights of an unbroken one.
+        self._weighs_losses = self._weighs_losses or not self.trainer.ckpt_path
+        if not isinstance(self, CountsTargets):
+            return
+        if self._weighs_losses:
+            self._step_weights = StepWeights(self.trainer, self.count_targets)
+        elif self.trainer.is_global_zero and self.trainer.accumulate_grad_batches * self.trainer.world_size > 1:
+            say("This run began with micro-batches and ranks that count equally in the loss, and goes on that way.")
 
     def on_validation_start(self) -> None:
         # A validation that a signal cut short has left its sums behind.
@@ -286,10 +295,12 @@ class BaseModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         info = stamp(checkpoint, self)
         info["schedule_length"] = self._schedule_length
+        info["weighs_losses"] = self._weighs_losses
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         info = model_info(checkpoint)
         check_format(info.get("format", FORMAT), "The checkpoint")
         self._schedule_length = info.get("schedule_length")
+        self._weighs_losses = info.get("weighs_losses", False)
         if not is_fitting(trainer_of(self)):
             use_averaged(checkpoint)

@@ -35,7 +35,18 @@ OTHER_PRIVATE_NAMES = {
     *("_load_from_state_dict", "_load_state_dict_pre_hooks"),
     *("_upload_mode", "_is_uploaded"),  # of the Hub client's commit operations
     *("_non_persistent_buffers_set", "_utils", "_flatten_dense_tensors", "_foreach_copy_"),
+    *(
+        "_foreach_add_",
+        "_foreach_mul_",
+        "_foreach_lerp",
+        "_foreach_lerp_",
+        "_foreach_clamp_min_",
+        "_foreach_clamp_max_",
+    ),
+    *("_open_zipfile_writer", "_save"),  # the two halves of torch.save
 }
+#: Derives a class from a heavy library's, and is itself imported only where it is used.
+LOADED_LATE = "lit_models/optim/eight_bit.py"
 #: These import litrig's own modules, Lightning's two packages, and classes that have been checked.
 IMPORT_BY_NAME = ("core/lazy.py", INTERNALS, "core/run/classes.py")
 MODELS = {"GPT", "TRNTR", "MusicTransformer", "Conformer", "GraphMERT"}
@@ -193,7 +204,10 @@ def heavy_libraries_load_where_they_are_used(files):
     for path, tree in files.items():
         is_light = path.startswith(("core/", "cli.py"))
         heavy = LOADED_WHERE_USED | ({"torch", *LIGHTNING} if is_light else set())
-        yield from (f"{path} imports {name}" for name in libraries(path, run_at_import(tree)) & heavy)
+        if path != LOADED_LATE:
+            yield from (f"{path} imports {name}" for name in libraries(path, run_at_import(tree)) & heavy)
+        if any("eight_bit" in name for name in imported(path, run_at_import(tree))):
+            yield f"{path} imports {LOADED_LATE}"
 
 
 def no_file_gets_to_run_code(files):

@@ -31,7 +31,7 @@ ABLATIONS = {
 }
 #: What each side needs to pass the count model. nanochat does best over so long a run at half its rates.
 THEIR_LONG_RUN = {"steps": 1400, "rates": 0.5, "curve_every": 200}
-OUR_LONG_RUN = {"steps": 1000, "curve_every": 200}
+OUR_LONG_RUN = {"steps": 1250, "curve_every": 200, "model": {"width": 96, "inner": 288}}
 
 
 def count_models(data):

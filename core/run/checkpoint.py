@@ -48,6 +48,8 @@ class ModelInfo(TypedDict, total=False):
     model_class: str
     config: dict[str, Any]
     schedule_length: int | None
+    #: Whether the run divides each loss by its count over the whole step. Absent means no.
+    weighs_losses: bool
     started_from: Origin | None
     #: The text of a tokenizer.json.
     tokenizer: str | None

@@ -26,7 +26,7 @@ from litrig.lit_models.optim.muon import MuonWithAdamW
 from litrig.workflows import trainer as make_trainer
 from litrig.workflows.training.determinism import DeterministicKernels
 from tests.inputs import synthetic_code
-from tests.projects import assert_same_weights, gpt_args, last_checkpoint, saved_bytes, signal_at
+from tests.projects import assert_same_weights, gpt_args, last_checkpoint, signal_at
 from tests.stock import Net
 
 TINY = {"vocab_size": 23, "context": 16, "heads": 2, "width": 16}
@@ -113,17 +113,18 @@ def test_graphmert_compiles_one_graph_for_all_its_blocks_and_batches(tmp_path, m
     assert len(graphs) == 1
 
 
-def test_relative_attention_in_slices_is_the_same_and_keeps_less(monkeypatch):
+def test_relative_attention_in_slices_is_the_same_and_skips_most_of_the_masked_half(monkeypatch):
     module, ids = MusicTransformer(**TINY | {"context": 256}, layers=1), torch.randint(23, (2, 256))
     for weight in module.parameters():
         torch.nn.init.normal_(weight, std=0.3)
-    results = []
+    results, scores = [], []
+    module.net.blocks[0].attention.relative.register_forward_hook(lambda _, __, bias: scores.append(bias.numel()))
     for queries in (256, 48):
         monkeypatch.setattr(layers, "_QUERIES_AT_ONCE", queries)
-        kept, values = saved_bytes(lambda: module.eval().training_values({"input_ids": ids, "targets": ids}, False))
-        results.append((kept, values["loss"], torch.autograd.grad(values["loss"], list(module.parameters()))))
-    torch.testing.assert_close(results[0][1:], results[1][1:])
-    assert results[1][0] < 0.75 * results[0][0]
+        loss = module.eval().training_values({"input_ids": ids, "targets": ids}, False)["loss"]
+        results.append((loss, torch.autograd.grad(loss, list(module.parameters()))))
+    torch.testing.assert_close(*results)
+    assert sum(scores[1:]) < 0.6 * scores[0]
 
 
 def test_8bit_adamw_keeps_32_bits_for_embeddings_and_a_run_with_8_goes_on(litrig, tokens, monkeypatch):

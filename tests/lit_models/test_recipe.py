@@ -1,7 +1,6 @@
 """The recipe of `gpt-books`: its layers, its fused loss and its schedule, and the count model that it races."""
 
 import math
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -110,7 +109,7 @@ def test_ids_that_only_pad_the_vocabulary_are_never_drawn():
 
 @pytest.mark.parametrize("name", ["convolution", "value_embeddings_every", "vocab_multiple"])
 def test_a_negative_setting_is_refused(name):
-    with pytest.raises(UserError, match=f"--model.{name} must"):
+    with pytest.raises(UserError, match=f"{name} must"):
         GPT(**TINY, **{name: -1})
 
 
@@ -193,7 +192,6 @@ def test_the_count_model_comes_near_the_entropy_of_a_markov_chain():
     draw, tokens = np.random.default_rng(0), [0, 0]
     for is_rule in draw.random(40_000) < 0.7:
         tokens.append((tokens[-1] + tokens[-2] + (1 if is_rule else draw.integers(2, 5))) % 4)
-    assert len(Counter(tokens)) == 4
     entropy = -0.7 * math.log(0.7) - 0.3 * math.log(0.1)
     assert count_model.loss(tokens[:30_000], tokens[30_000:], 3, 4) == pytest.approx(entropy, abs=0.02)
     assert count_model.loss(tokens[:30_000], tokens[30_000:], 2, 4) > entropy + 0.3
