@@ -7,7 +7,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from ..core.errors import require
-from ..core.parallel.shards import own_part, sharded_like
+from ..core.parallel.shards import is_sharded, own_part, reshard, sharded_like
 from ..core.run.checkpoint import AVERAGED
 
 
@@ -41,6 +41,7 @@ class EMA(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
+        reshard(pl_module)
         restored = self.average
         self.average = {}
         for name, weight in pl_module.named_parameters():
@@ -71,6 +72,7 @@ class EMA(Callback):
 
     def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Puts the average into the module for an evaluation."""
+        reshard(pl_module)
         parameters = pl_module.named_parameters()
         self._raw = {name: weight.detach().clone() for name, weight in parameters if name in self.average}
         _copy_into(pl_module, self.average)
@@ -96,6 +98,8 @@ def _copy_into(module: LightningModule, weights: dict[str, Tensor]) -> None:
 
 def _pairs(values: dict[str, Tensor], module: LightningModule) -> tuple[list[Tensor], list[Tensor]]:
     """Returns this rank's part of each value, and of the parameter of its name, as lists for the foreach kernels."""
+    if any(map(is_sharded, values.values())):
+        reshard(module)  # a callback may have run the model
     named = {name: weight for name, weight in module.named_parameters() if name in values}
     parts = [own_part(sharded_like(values[name], weight)) for name, weight in named.items()]
     return parts, list(map(own_part, named.values()))

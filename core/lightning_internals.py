@@ -34,6 +34,10 @@ BOOKKEEPING = frozenset(
     {"trainer", "_trainer", "log", "log_dict", "_current_fx_name", "_device", "_dtype", "_hparams_initial"}
     | {"_metric_attributes", "_param_requires_grad_state", "_compiler_ctx", "_last_time_checked"}
 )
+_STEP_HOOKS = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
+)
 #: The attribute behind ``hparams``.
 HYPERPARAMETERS = "_hparams"
 
@@ -316,6 +320,16 @@ def add_loop_hooks(trainer: "Trainer") -> None:
     ]
     for part, name, wrapper in wrappers:
         setattr(part, name, partial(wrapper, part))  # a partial, because ddp_spawn pickles the Trainer
+
+
+def skip_empty_step_hooks(callback: "Callback") -> None:
+    """Spares Lightning the calls, in every step, of hooks that the callback only inherits. It skips one that is None.
+
+    Each call goes through the profiler, which for twenty callbacks adds up to a hundredth of a small model's step.
+    """
+    for name in _STEP_HOOKS:
+        if getattr(getattr(callback, name), "__qualname__", "") == f"Callback.{name}":
+            setattr(callback, name, None)
 
 
 def _hooks(trainer: "Trainer") -> list[LoopHooks]:

@@ -131,7 +131,7 @@ class BaseModule(LightningModule):
             require(0 <= self.hparams[name] <= 1, f"--model.{name} must be between 0 and 1.")
         self._schedule_length: int | None = None
         self._step_means: dict[str, MeanMetric] = {}
-        self._step_weights: StepWeights | None = None
+        self._step_weights = StepWeights()
         self._weighs_losses = True
         self._compiled = False
 
@@ -145,8 +145,9 @@ class BaseModule(LightningModule):
         A subclass whose loss is over a varying number of targets defines ``count_targets(batch)``, and multiplies each
         mean by its factor in :meth:`training_values`. Outside a fit the factors are 1.
         """
-        is_training = self._step_weights is not None and is_fitting(trainer_of(self)) and self.trainer.training
-        return defaultdict(lambda: 1.0, self._step_weights.of(batch) if self._step_weights and is_training else {})
+        is_training = is_fitting(trainer_of(self)) and self.trainer.training
+        weights = self._step_weights.of(self.trainer, batch) if is_training and self._weighs_losses else {}
+        return defaultdict(lambda: 1.0, weights)
 
     def output_heads(self) -> list[nn.Module]:
         """Returns the layers that ``head_lr_scale`` applies to, and that Muon leaves to AdamW."""
@@ -200,15 +201,6 @@ class BaseModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._step_means = {}
-        self._step_weights = None
-        # A resumed run keeps the loss that it began with, or it would not end with the weights of an unbroken one.
-        self._weighs_losses = self._weighs_losses or not self.trainer.ckpt_path
-        if not isinstance(self, CountsTargets):
-            return
-        if self._weighs_losses:
-            self._step_weights = StepWeights(self.trainer, self.count_targets)
-        elif self.trainer.is_global_zero and self.trainer.accumulate_grad_batches * self.trainer.world_size > 1:
-            say("This run began with micro-batches and ranks that count equally in the loss, and goes on that way.")
 
     def on_validation_start(self) -> None:
         # A validation that a signal cut short has left its sums behind.
@@ -301,6 +293,11 @@ class BaseModule(LightningModule):
         info = model_info(checkpoint)
         check_format(info.get("format", FORMAT), "The checkpoint")
         self._schedule_length = info.get("schedule_length")
-        self._weighs_losses = info.get("weighs_losses", False)
         if not is_fitting(trainer_of(self)):
             use_averaged(checkpoint)
+            return
+        # A resumed run keeps the loss that it began with, or it would not end with the weights of an unbroken one.
+        self._weighs_losses = info.get("weighs_losses", False)
+        is_divided = self.trainer.accumulate_grad_batches * self.trainer.world_size > 1
+        if is_divided and not self._weighs_losses and isinstance(self, CountsTargets) and self.trainer.is_global_zero:
+            say("This run began with micro-batches and ranks that count equally in the loss, and goes on that way.")

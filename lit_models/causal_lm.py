@@ -24,7 +24,7 @@ _LONGEST_CONVOLUTION = 32
 
 def token_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
     """Returns the fraction of the scored targets that are the likeliest token."""
-    return (logits.argmax(-1) == targets).sum() / (targets != IGNORE).sum()
+    return (logits.argmax(-1) == targets).sum() / (targets != IGNORE).sum().clamp_min(1)
 
 
 class CausalLM(TokenizedModule):
@@ -87,9 +87,10 @@ class CausalLM(TokenizedModule):
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         logits = self.net(batch["input_ids"])
         targets = batch["targets"]
-        values = {"loss": self._loss_function(logits, targets, "mean") * self.loss_weights(batch)["loss"]}
+        weight = self.loss_weights(batch)["loss"]
+        values = {"loss": self._loss_function(logits, targets, "mean") * weight}
         if logged:
-            values["accuracy"] = token_accuracy(logits, targets)
+            values["accuracy"] = token_accuracy(logits, targets) * weight
         return values
 
     def compile_training(self) -> None:

@@ -108,7 +108,8 @@ class GPT(CausalLM):
             return super().training_values(batch, logged)
         states = self.net(batch["input_ids"], before_head=True)
         loss, accuracy = head_loss(states, self.net.head.weight, batch["targets"], with_accuracy=logged)
-        return {"loss": loss * self.loss_weights(batch)["loss"]} | ({"accuracy": accuracy} if logged else {})
+        weight = self.loss_weights(batch)["loss"]
+        return {"loss": loss * weight} | ({"accuracy": accuracy * weight} if logged else {})
 
     @classmethod
     def to_transformers(

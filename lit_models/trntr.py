@@ -112,9 +112,10 @@ class TRNTR(CausalLM):
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         losses, accuracy = self._losses_by_step(batch, logged)
-        weighed = torch.stack(losses) * self.loss_weights(batch)["loss"]
+        weight = self.loss_weights(batch)["loss"]
+        weighed = torch.stack(losses) * weight
         values = {"loss": weighed.mean()}
         if accuracy is not None:
-            values["accuracy"] = accuracy
+            values["accuracy"] = accuracy * weight
             values |= {f"supervision_loss/{number}": loss for number, loss in enumerate(weighed, start=1)}
         return values

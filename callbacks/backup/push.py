@@ -148,7 +148,7 @@ class Uploader:
         interval = 60 * self.options.status_minutes
         next_try = 0.0
         # Also during the last upload, which may outlast the lease.
-        while not self._closed.wait(_POLL_SECONDS):
+        while not self._closed.wait(max(_POLL_SECONDS, self._committed_at + interval - time.monotonic())):
             if time.monotonic() >= max(next_try, self._committed_at + interval):
                 outcome = self._attempt(self._report, is_backup=False)
                 next_try = time.monotonic() + (interval / 6 if outcome == "outage" else interval)

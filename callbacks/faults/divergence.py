@@ -1,11 +1,12 @@
 """Follows each step's loss and gradient, and keeps weights that are no longer finite out of the checkpoints."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from lightning import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.errors import RunError
 from ...core.messages import warn
@@ -17,6 +18,7 @@ from ..state.values import is_ordinary_tensor
 from ..watch.fit_tracker import loss_of
 
 _LONGEST_UNREAD_STEPS = 100
+_LARGEST_READ_TABLE = 1 << 18
 #: A scaler begins at 65,536 and halves at each overflow. One that has come down to this has stopped training.
 _COLLAPSED_SCALE = 1e-6
 
@@ -27,11 +29,18 @@ def scaler_of(trainer: Trainer) -> Any:
     return scaler if scaler is not None and scaler.is_enabled() else None
 
 
-def gradient_norm(optimizer: torch.optim.Optimizer) -> Tensor:
-    """In a sharded run it is of this rank's part alone."""
-    gradients = [own_part(weight.grad) for group in optimizer.param_groups for weight in group["params"]]
+def gradient_norm(optimizer: torch.optim.Optimizer, without: Collection[int] = ()) -> Tensor:
+    """In a sharded run it is of this rank's part. The weights whose ids are ``without`` count only if no other does."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    gradients = [own_part(weight.grad) for weight in [one for one in weights if id(one) not in without] or weights]
     dense = [one.coalesce().values() if one.is_sparse else one for one in gradients if one is not None]
     return torch.nn.utils.get_total_norm([one for one in dense if is_ordinary_tensor(one)])
+
+
+def _large_tables(module: nn.Module) -> set[int]:
+    """Their gradients are most of what there is to read, and come through layers whose own would show a fault."""
+    tables = [layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)]
+    return {id(weight) for weight in tables if weight.numel() > _LARGEST_READ_TABLE}
 
 
 class DivergenceCheck:
@@ -44,6 +53,7 @@ class DivergenceCheck:
         #: The first step, since the weights were last found finite, that had such a value which was not.
         self._first_bad: tuple[int, str] | None = None
         self._has_warned = False
+        self._unread: set[int] | None = None
 
     def add_loss(self, trainer: Trainer, outputs: Any, batch_idx: int) -> None:
         if (loss := loss_of(outputs)) is not None:
@@ -51,8 +61,10 @@ class DivergenceCheck:
 
     def add_gradient(self, trainer: Trainer, optimizer: torch.optim.Optimizer) -> None:
         """A finite loss may have a gradient that is not, and the loss would then show it a step late."""
+        if self._unread is None:
+            self._unread = _large_tables(trainer.lightning_module)
         if scaler_of(trainer) is None:
-            self._gradient_norms.append((steps_done(trainer) + 1, gradient_norm(optimizer)))
+            self._gradient_norms.append((steps_done(trainer) + 1, gradient_norm(optimizer, self._unread)))
 
     def is_due(self, trainer: Trainer) -> bool:
         step = steps_done(trainer)

@@ -15,7 +15,7 @@ from ...core.errors import UserError, require
 from ...core.files import digest
 from ...core.parallel.shards import class_before_sharding
 from ...core.protocols import HasFreeSettings, HasTunableSettings, ResumesItself
-from ...core.run.checkpoint import Checkpoint, own_settings
+from ...core.run.checkpoint import Checkpoint, default_settings, own_settings
 from ...core.run.plain import to_plain
 from ...core.secrets import HIDDEN, without_secrets
 from ...core.steps import run_seed
@@ -104,7 +104,8 @@ def _of_one_loader(trainer: Trainer, loader: Any) -> Settings:
 def optimizer_settings(trainer: Trainer) -> Settings:
     """Returns those of the optimizers and schedulers as they were just built, before any state is restored."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    found: Settings = {"optimizer": [type(part).__name__ for part in (*trainer.optimizers, *schedulers)]}
+    parts = [*trainer.optimizers, *schedulers]
+    found: Settings = {"optimizer": [getattr(part, "recorded_name", type(part).__name__) for part in parts]}
     # litrig's modules have the rest among their hyperparameters, and a finder has changed it by now.
     if isinstance(trainer.lightning_module, HasTunableSettings) or internals.finders_of(trainer):
         return found
@@ -136,12 +137,13 @@ def apply_optimizer_settings(trainer: Trainer, checkpoint: Checkpoint, is_retune
             saved["base_lrs"] = config.scheduler.base_lrs
 
 
-def differences(saved: Settings, now: Settings) -> Differences:
-    """Compares the settings that both have."""
+def differences(saved: Settings, now: Settings, module: LightningModule | None = None) -> Differences:
+    """Compares the settings that both have. Of litrig's own, one that was not saved had its default."""
     # An earlier release hid fewer credentials.
     saved = {name: without_secrets(value) for name, value in saved.items()}
     if "seed_everything" in saved:
-        saved = {"ema": None, **saved}  # a checkpoint that says nothing of an average was trained with none
+        defaults = {f"model.{name}": value for name, value in default_settings(type(module)).items()}
+        saved = {"ema": None, "batch.sharded": False, **defaults, **saved}
     return {name: [saved[name], value] for name, value in now.items() if name in saved and _differ(saved[name], value)}
 
 

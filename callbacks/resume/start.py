@@ -144,7 +144,7 @@ class Start(LoopHooks):
 
     def _compare(self, trainer: Trainer) -> None:
         def compare() -> settings.Differences:
-            found = settings.differences(self.saved.get("settings", {}), self.settings)
+            found = settings.differences(self.saved.get("settings", {}), self.settings, trainer.lightning_module)
             if not isinstance(trainer.lightning_module, HasTunableSettings):
                 found = settings.without_run_names(found)
             if self.is_past_the_end(trainer):

@@ -14,7 +14,13 @@ from torch.optim import Optimizer
 
 from ...core import lightning_internals as internals
 from ...core.errors import require
-from ...core.parallel.shards import average_gradients_over, class_before_sharding, is_sharded, load_whole_weights
+from ...core.parallel.shards import (
+    average_gradients_over,
+    class_before_sharding,
+    is_sharded,
+    load_whole_weights,
+    reshard,
+)
 from ...core.run.checkpoint import Checkpoint
 from ...core.run.reading import read_checkpoint
 from ..checkpoint_io import AtomicCheckpointIO, write_failure
@@ -97,12 +103,7 @@ class Sharding(_Base):
         return self._then_reshard(super().predict_step(*args, **kwargs))
 
     def _then_reshard(self, result: Any) -> Any:
-        """The outermost layer keeps a gathered copy for a backward pass, and would show that as its parameters."""
-        from torch.distributed.fsdp import FSDPModule
-
-        for layer in self._module.modules():
-            if isinstance(layer, FSDPModule):
-                layer.reshard()
+        reshard(self._module)
         return result
 
     def lightning_module_state_dict(self) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ...core.errors import Stopped, summary
 from ...core.lightning_internals import datamodule_of
-from ...core.protocols import StreamsShards
 from ...core.run import health
 from ...core.secrets import redact
 from ...core.steps import closes_step, is_logged, is_out_of_time, steps_done, total_steps
@@ -45,9 +44,8 @@ class StepLoss:
 
 def current_shard(trainer: Trainer) -> str | None:
     """Returns what a streaming DataModule is reading."""
-    datamodule = datamodule_of(trainer)
-    # Testing against a Protocol is slow, and this is called at every step.
-    return datamodule.current_shard if datamodule is not None and isinstance(datamodule, StreamsShards) else None
+    # Testing against the Protocol StreamsShards is slow, and this is called at every step.
+    return getattr(datamodule_of(trainer), "current_shard", None)
 
 
 class FitTracker(Callback):

@@ -38,6 +38,14 @@ def sharded_like(whole: "Tensor", template: Any) -> "Tensor":
     return distribute_tensor(whole, template.device_mesh, template.placements, src_data_rank=None)
 
 
+def reshard(module: "nn.Module") -> None:
+    """After a forward pass the outermost layer keeps a gathered copy, and shows that as its parameters."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for layer in module.modules() if fsdp else ():
+        if fsdp and isinstance(layer, fsdp.FSDPModule):
+            layer.reshard()
+
+
 def total_norm(tensors: Iterable["Tensor"]) -> "Tensor":
     """Returns the 2-norm of the whole tensors together. If any is sharded, all ranks must call it together."""
     import torch

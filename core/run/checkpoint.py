@@ -135,6 +135,13 @@ def use_averaged(checkpoint: Checkpoint) -> None:
     checkpoint["state_dict"].update(checkpoint.get(AVERAGED, {}))
 
 
+def default_settings(kind: type) -> dict[str, Any]:
+    """Returns the defaults of the litrig model that a class is or derives from. An older checkpoint may lack some."""
+    ours = next((base for base in kind.__mro__ if is_our_model(class_path(base))), None)
+    parameters = inspect.signature(ours).parameters.values() if ours else ()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
 def class_path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 

@@ -25,9 +25,14 @@ def _cross_entropy(logits: Tensor, targets: Tensor, reduction: str = "none") -> 
 
 
 def token_losses(logits: Tensor, targets: Tensor, reduction: str = "none") -> Tensor:
-    """Returns the cross-entropy (batch x time,) of logits (batch, time, vocab_size) and targets (batch, time)."""
+    """Returns the cross-entropy (batch x time,) of logits (batch, time, vocab_size) and targets (batch, time).
+
+    The mean over no targets is 0, since the other micro-batches of the step may have some.
+    """
     logits = logits.flatten(0, 1)
     targets = targets.flatten()
+    if reduction == "mean":
+        return token_losses(logits[None], targets, "sum") / (targets != IGNORE).sum().clamp_min(1)
     # The compiler fuses the copy away by itself.
     if logits.itemsize >= 4 or torch.compiler.is_compiling():
         return _cross_entropy(logits, targets, reduction)
@@ -36,9 +41,7 @@ def token_losses(logits: Tensor, targets: Tensor, reduction: str = "none") -> Te
     losses = torch.cat(
         [checkpoint(_cross_entropy, *one, use_reentrant=False, preserve_rng_state=False) for one in slices]
     )
-    if reduction == "none":
-        return losses
-    return losses.sum() / (targets != IGNORE).sum() if reduction == "mean" else losses.sum()
+    return losses if reduction == "none" else losses.sum()
 
 
 def head_loss(states: Tensor, head_weight: Tensor, targets: Tensor, with_accuracy: bool) -> tuple[Tensor, Tensor]:

@@ -95,6 +95,7 @@ class GPTNet(nn.Module):
     ) -> None:
         super().__init__()
         self.recompute = recompute
+        self._blocks_take_ids = bool(extras and extras.value_embeddings_every)
         rotary = Rotary(width // heads, context) if modern else None
         self.embedding = nn.Embedding(vocab_size, width)
         self.positions = None if modern else nn.Embedding(context, width)
@@ -135,8 +136,9 @@ class GPTNet(nn.Module):
         history = tokens if cache is None else cache.advance(tokens)
         start = history.size(1) - tokens.size(1)
         x = self.dropout(self.embed(history, start))
+        ids = [tokens] if self._blocks_take_ids else []
         for block in self.blocks:
-            x = run_block(block, self.recompute and cache is None, x, start, cache, tokens)
+            x = run_block(block, self.recompute and cache is None, x, start, cache, *ids)
         return self.norm(x) if before_head else self.head(self.norm(x))
 
     def embed(self, history: Tensor, start: int) -> Tensor:

@@ -86,6 +86,7 @@ class TRNTRNet(nn.Module):
         super().__init__()
         self.depth = depth
         self.recompute = recompute
+        self._blocks_take_ids = bool(extras and extras.value_embeddings_every)
         rotary = Rotary(width // heads, context)
         self.embedding = nn.Embedding(vocab_size, width)
         by_block = (extras or Extras()).by_block(layers)
@@ -118,10 +119,11 @@ class TRNTRNet(nn.Module):
         """
         start = 0 if cache is None else cache.advance(tokens).size(1) - tokens.size(1)
         x = self.embedding(tokens)
+        ids = [tokens] if self._blocks_take_ids else []
 
         def f(state: Tensor) -> Tensor:
             for block in self.blocks:
-                state = run_block(block, self.recompute and cache is None, state, start, cache, tokens)
+                state = run_block(block, self.recompute and cache is None, state, start, cache, *ids)
             return state
 
         answers = [f(x)] if self.depth is None else self._recurse(f, x, *self.depth)

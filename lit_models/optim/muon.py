@@ -32,8 +32,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x.to(matrices.dtype)
 
 
-def _flipped_if_tall(matrix: Tensor, like: Tensor) -> Tensor:
-    return matrix.T if like.size(0) > like.size(1) else matrix
+def _is_tall(matrix: Tensor) -> bool:
+    return matrix.size(0) > matrix.size(1)
 
 
 def _batches_of_one_shape(parameters: list[Tensor]) -> list[list[Any]]:
@@ -80,12 +80,11 @@ class MuonWithAdamW(torch.optim.Optimizer):
             momenta = [self.state[parameter]["momentum"] for parameter in alike]
             torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
             updates = map(gathered, torch._foreach_lerp(gradients, momenta, group["momentum"]))  # Nesterov's look-ahead
-            orthogonal = orthogonalize(torch.stack([_flipped_if_tall(one, like=one) for one in updates]))
+            orthogonal = orthogonalize(torch.stack([one.T if _is_tall(one) else one for one in updates]))
             # The foreach kernels need each step to be laid out in memory as its parameter is.
-            steps = [
-                own_part(sharded_like(_flipped_if_tall(step, like=parameter).contiguous(), parameter))
-                for parameter, step in zip(alike, orthogonal, strict=True)
-            ]
+            wide = orthogonal.contiguous()
+            tall = orthogonal.mT.contiguous() if any(map(_is_tall, alike)) else wide
+            steps = [own_part(sharded_like((tall if _is_tall(one) else wide)[n], one)) for n, one in enumerate(alike)]
             rate = group["lr"] * _ADAMW_RMS * orthogonal.size(2) ** 0.5
             torch._foreach_add_(list(map(own_part, alike)), steps, alpha=-rate)
 

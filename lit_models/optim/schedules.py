@@ -8,6 +8,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 
 class _Schedule(LRScheduler):
+    #: What a resume compares. It is one for all of them, because the module's own setting says which it has.
+    recorded_name = "WarmupDecay"
+
     def factor(self, finished_steps: int) -> float:
         """Returns the next step's learning rate as a fraction of the peak."""
         raise NotImplementedError
@@ -96,7 +99,9 @@ class WarmupHoldDecay(_Schedule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         steps = state_dict["last_epoch"]
         self._start = _Start(*state_dict.get("start", (0, 0.0)))
-        # A run that had another schedule so far has no last factor, and joins this one where it stands.
-        if steps and "last_factor" in state_dict and state_dict["last_factor"] != self.factor(steps - 1):
-            self._start = _Start(steps, state_dict["last_factor"])
+        # Of a run that had another schedule so far, only the optimizer knows the rate.
+        rate = max(group["lr"] for group in self.optimizer.param_groups)
+        last_factor = state_dict.get("last_factor", rate / max(self.base_lrs))
+        if steps and last_factor != self.factor(steps - 1):
+            self._start = _Start(steps, last_factor)
         super().load_state_dict(state_dict)

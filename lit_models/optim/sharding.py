@@ -16,7 +16,8 @@ def shard(net: nn.Module, blocks: Sequence[nn.Module], device_type: str) -> None
     mesh = init_device_mesh(device_type, (torch.distributed.get_world_size(),))
     scalars = {weight for weight in net.parameters() if weight.ndim == 0}  # they have no rows to divide
     average_gradients_over(mesh.get_group(), scalars)
-    for block in blocks:
+    # fully_shard wants each layer once, and those inside another before that one.
+    for block in [layer for layer in reversed(list(net.modules())) if layer in blocks]:
         fully_shard(block, mesh=mesh, ignored_params=scalars)
     # A loss may use the network's heads after its forward pass has ended.
     fully_shard(net, mesh=mesh, ignored_params=scalars, reshard_after_forward=False)

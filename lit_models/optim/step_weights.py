@@ -5,7 +5,7 @@ step's mean loss only if each of them scored equally many targets, which padding
 targets therefore gets the weight n / (the step's average n).
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,68 +22,78 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 
 
 class StepWeights:
-    """Gives the weights for one fit.
+    """Gives the weights for a module that has ``count_targets``. It holds no Trainer, so the module can be copied."""
 
-    Args:
-        trainer: The Trainer of the fit.
-        count_targets: Returns, for each of the loss's means, how many targets a batch has.
-    """
-
-    def __init__(self, trainer: Trainer, count_targets: Callable[[Any], Mapping[str, Tensor]]) -> None:
-        self._trainer = trainer
-        self._count_targets = count_targets
-        owners: list[Any] = [trainer.lightning_module, datamodule_of(trainer)]
-        #: Whether a hook may change a batch after the loader, whose counts would then be of something else.
-        self._may_alter_batches = any(is_overridden(hook, owner) for owner in owners for hook in _TRANSFER_HOOKS)
+    def __init__(self) -> None:
         self._names: list[str] = []
-        #: The weights (micro-batches, means) of the step that is under way, with its epoch and first batch.
-        self._weights = torch.ones(0)
+        #: The epoch and the first batch of the step that is under way.
         self._step: tuple[int, int] | None = None
-        self._first_counts = torch.ones(0)
+        #: Its counts and weights (micro-batches, means). There are no weights if its batches cannot be read ahead.
+        self._counts = torch.ones(0, device="cpu")
+        self._weights: Tensor | None = None
         self._has_warned = False
 
-    def of(self, batch: Any) -> dict[str, Tensor]:
+    def of(self, trainer: Trainer, batch: Any) -> dict[str, Tensor]:
         """Returns the weight of each mean of the batch that is being trained on. All ranks must call it together."""
-        trainer = self._trainer
         window = trainer.accumulate_grad_batches
         if window == 1 and trainer.world_size == 1:
             return {}
         place = current_batch(trainer) % window
         step = trainer.current_epoch, current_batch(trainer) - place
-        loader = trainer.train_dataloader
-        if window == 1 or self._may_alter_batches or not isinstance(loader, ReadsWholeSteps):
-            counts = self._counts([batch])
-            self._warn_if_uneven(counts, step)
-            return dict(zip(self._names, self._normalized(counts, 1)[0], strict=True))
-        if step != self._step:
-            # limit_train_batches may cut an epoch's last step short. Lightning still divides it by the whole window.
-            used = int(min(window, trainer.num_training_batches - step[1]))
-            self._weights = self._normalized(self._counts(loader.step_batches[:used]), window)
+        if place == 0 or step != self._step:
             self._step = step
+            self._begin_step(trainer, batch)
+        if self._weights is None:
+            counts = self._count(trainer, [batch]) if place else self._counts
+            self._warn_if_unforeseen(trainer, batch, self._counts[0])
+            return dict(zip(self._names, _normalized(trainer, counts, 1)[0], strict=True))
+        self._warn_if_unforeseen(trainer, batch, self._counts[place])
         return dict(zip(self._names, self._weights[place], strict=True))
 
-    def _counts(self, batches: Sequence[Any]) -> Tensor:
+    def _begin_step(self, trainer: Trainer, batch: Any) -> None:
+        window = trainer.accumulate_grad_batches
+        loader = trainer.train_dataloader
+        if window == 1 or not isinstance(loader, ReadsWholeSteps) or _may_alter_batches(trainer):
+            self._counts = self._count(trainer, [batch])
+            self._weights = None
+            return
+        # limit_train_batches may cut an epoch's last step short. Lightning still divides it by the whole window.
+        used = int(min(window, trainer.num_training_batches - current_batch(trainer) // window * window))
+        self._counts = self._count(trainer, loader.step_batches[:used])
+        self._weights = _normalized(trainer, self._counts, window)
+
+    def _count(self, trainer: Trainer, batches: Sequence[Any]) -> Tensor:
         """Returns the counts (micro-batches, means) on the device, without waiting for it."""
-        counts = [self._count_targets(batch) for batch in batches]
+        module: Any = trainer.lightning_module
+        counts = [module.count_targets(batch) for batch in batches]
         self._names = list(counts[0])
         table = torch.stack([torch.stack(list(row.values())) for row in counts])
-        return table.to(self._trainer.strategy.root_device, non_blocking=True)
+        return table.to(trainer.strategy.root_device, non_blocking=True)
 
-    def _normalized(self, counts: Tensor, window: int) -> Tensor:
-        totals = self._trainer.strategy.reduce(counts.sum(0), reduce_op="sum")
-        return counts * (window * self._trainer.world_size) / totals.clamp_min(1)
-
-    def _warn_if_uneven(self, counts: Tensor, step: tuple[int, int]) -> None:
-        """Someone else's loader cannot be read ahead, so only the ranks are weighed, and not the micro-batches."""
-        trainer = self._trainer
-        if self._has_warned or trainer.accumulate_grad_batches == 1 or not is_logged(trainer, trainer.global_step + 1):
-            return
-        if step != self._step:
-            self._step = step
-            self._first_counts = counts
-        elif trainer.is_global_zero and not torch.equal(counts, self._first_counts):
+    def _warn_if_unforeseen(self, trainer: Trainer, batch: Any, expected: Tensor) -> None:
+        """Without reading ahead only the ranks are weighed, which is right if each micro-batch is like the first."""
+        is_due = trainer.is_global_zero and is_logged(trainer, trainer.global_step + 1) and not self._has_warned
+        if is_due and not torch.equal(self._count(trainer, [batch])[0], expected):
             self._has_warned = True
             warn(
-                "A step's micro-batches have different numbers of targets, and count equally in its gradient. To "
-                "weigh them, load with litrig.datamodules.TrainLoader, and change no batch in a transfer hook."
+                "A step's micro-batches have numbers of targets that litrig could not foresee, so its gradient depends "
+                "on how it is divided. Load with litrig.datamodules.TrainLoader, change no batch in a hook, and where "
+                "you override training_values also override count_targets."
             )
+
+
+def _normalized(trainer: Trainer, counts: Tensor, window: int) -> Tensor:
+    totals = trainer.strategy.reduce(counts.sum(0), reduce_op="sum")
+    return counts * (window * trainer.world_size) / totals.clamp_min(1)
+
+
+def _may_alter_batches(trainer: Trainer) -> bool:
+    """Returns whether the user's code may change a batch after the loader, whose counts are then of something else."""
+    module = trainer.lightning_module
+    for kind in type(module).__mro__:
+        if "count_targets" in vars(kind) or kind.__module__.startswith("litrig."):
+            break
+        if "training_values" in vars(kind) or "training_step" in vars(kind):
+            return True
+    owners: list[Any] = [module, datamodule_of(trainer)]
+    return any(is_overridden(hook, owner) for owner in owners for hook in _TRANSFER_HOOKS)

@@ -18,6 +18,7 @@ from litrig.callbacks.sharding import staging
 from litrig.core import UserError
 from litrig.core.errors import RunError
 from litrig.core.parallel.shards import gathered
+from litrig.datamodules import TokenFiles
 from litrig.lit_models import GPT
 from tests.processes import Command, on_ranks, run_in_this_rank
 from tests.projects import At, assert_same_weights, gpt_args, history, last_checkpoint, signal_at
@@ -174,7 +175,43 @@ def on_three_ranks(tokens):
     run_in_this_rank(*tied_args(tokens, "run", 3, SHARDED, "--backup.url=store"))
 
 
+class Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Linear(64, 64)] * 2)
+
+    def forward(self, x, start, cache):
+        for block in self.blocks:
+            x = x + block(x)
+        return x
+
+
+class NestedAndSampling(GPT):
+    """Has blocks within blocks, uses one twice, and runs its network where no step does."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.net.blocks.append(Stage())
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        self.generate_ids([1], 2, seed=0)
+
+
+def nested_with_an_average(tokens):
+    losses = []
+    for strategy in ("ddp", "fsdp2"):
+        torch.manual_seed(0)
+        data = TokenFiles(tokens, context=16, batch_size=4)
+        options = {"max_steps": 2, "val_check_interval": 1, "limit_val_batches": 1, "ema": {"decay": 0.9}}
+        trainer = workflows.trainer(f"nested-{strategy}", devices=2, strategy=strategy, **options)
+        trainer.fit(NestedAndSampling(**data.model_settings, layers=1, heads=2, width=64), data)
+        losses.append(trainer.callback_metrics["val/loss"])
+    torch.testing.assert_close(*losses)
+
+
 def on_two_ranks(tokens):
+    nested_with_an_average(tokens)
     run_in_this_rank(*tied_args(tokens, "stopped", 2, SHARDED), status=2)
     run_in_this_rank(*tied_args(tokens, "stopped", 2, SHARDED, "--allow_changes"))
     run_in_this_rank(*tied_args(tokens, "begun-alone", 2, SHARDED, "--allow_changes"))

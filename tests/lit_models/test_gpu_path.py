@@ -80,7 +80,7 @@ def test_averaging_takes_one_operation_for_any_number_of_weights():
 
 def test_muon_takes_the_same_operations_for_any_number_of_layers():
     def operations(layer_count):
-        weights = [torch.nn.Parameter(torch.randn(shape)) for shape in ((8, 8), (8, 24)) * layer_count]
+        weights = [torch.nn.Parameter(torch.randn(shape)) for shape in ((8, 8), (8, 24), (24, 8)) * layer_count]
         group = {"params": weights, "muon": True, "lr": 0.01, "weight_decay": 0.1}
         optimizer = MuonWithAdamW([group], (0.9, 0.95), 1e-8, momentum=0.95, fused=True)
         for weight in weights:

@@ -180,6 +180,16 @@ def test_the_command_extends_a_held_run(litrig, tokens):
     assert rates[1] == rates[9] > rates[10] > rates[11]
 
 
+def test_a_run_under_another_schedule_is_cooled_down_from_its_present_rate(litrig, tokens):
+    litrig(*gpt_args(tokens, "run", signal_at("on_after_backward", 7)), status=143)
+    hold = ["--model.schedule=hold", "--model.min_lr_ratio=0", "--model.decay_ratio=1"]
+    assert "model.schedule: linear -> hold" in litrig(*gpt_args(tokens, "run", *hold, steps=10), status=2)
+    litrig(*gpt_args(tokens, "run", *hold, "--allow_changes", steps=10))
+    *_, before, present, last = (rate for _, rate in history("run", "lr"))
+    assert 0.7 * before < present < before
+    assert last == pytest.approx(present / 2)
+
+
 def test_the_count_model_gives_a_distribution_after_every_context():
     train = np.random.default_rng(0).choice(5, 300, p=[0.5, 0.3, 0.1, 0.1, 0])
     for context in ([0, 1], [3, 3], [4, 4], [0, 4]):

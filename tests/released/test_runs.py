@@ -91,6 +91,13 @@ def test_the_same_command_resumes_on_the_same_batches_and_seeds(release, name, l
     assert_resumed_as_released(release, name, recorder, stopped)
 
 
+def test_a_setting_that_the_release_lacked_had_its_default(release, litrig):
+    command = [*expected(release, "runs")["trntr"]["command"].split(), "--model.form=modern"]
+    copy_here(release, "inputs", "prepared", "runs/trntr")
+    assert "model.form: paper -> modern" in litrig(*command, "--run_dir=runs/trntr", "--allow_changes", status=2)
+    assert "--model.form paper, not modern" in litrig(*command, "--run_dir=new", "--init_from=runs/trntr", status=2)
+
+
 @pytest.mark.parametrize("name", ["trntr", "conformer"])
 def test_a_run_folder_alone_resumes_from_its_own_config_and_data(release, name):
     copy_here(release, f"runs/{name}")

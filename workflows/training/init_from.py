@@ -13,7 +13,7 @@ from ...core.errors import require
 from ...core.messages import say
 from ...core.parallel.shards import load_whole_weights
 from ...core.protocols import HasArchitectureSettings, HasShapelessSettings, HasTokenizer, HasTunableSettings
-from ...core.run.checkpoint import Origin, class_name, class_path, is_our_model, model_info, stamp
+from ...core.run.checkpoint import Origin, class_name, class_path, default_settings, is_our_model, model_info, stamp
 from ...core.run.folder import StrPath
 from ...core.tokenizer import Tokenizer
 from ...lit_models import BaseModule
@@ -96,6 +96,7 @@ class InitFrom(Callback):
         )
         check_shapes(source.checkpoint["state_dict"], pl_module, source.name, " --shape_from_init true takes them.")
         saved = source.checkpoint.get("hyper_parameters", {})
+        saved = {**default_settings(type(pl_module)), **saved} if saved else saved
         for name in _architecture_settings(pl_module):
             require(
                 saved.get(name, pl_module.hparams[name]) == pl_module.hparams[name],

@@ -29,6 +29,7 @@ from ...callbacks.faults.watchdog import Watchdog
 from ...callbacks.hub_sync import REPO_VARIABLE
 from ...callbacks.resume.run_lock import RunLock, RunUnlock
 from ...callbacks.sharding.strategy import adopt_sharding
+from ...callbacks.state.project import is_foreign
 from ...callbacks.watch.loggers import RunTensorBoard
 from ...callbacks.watch.restart_log import RestartLog
 from ...callbacks.watch.run_log import RunLog
@@ -140,6 +141,9 @@ def trainer(
     _fill(kwargs, default_root_dir=run.root)
     made = plain_trainer(package, trainer_class, **kwargs)
     internals.add_loop_hooks(made)
+    for callback in internals.callbacks_of(made):
+        if not is_foreign(callback):
+            internals.skip_empty_step_hooks(callback)
     relay_stops(made, saver)
 
     if made.world_size > 1:
