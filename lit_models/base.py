@@ -265,7 +265,7 @@ class BaseModule(LightningModule):
         if holds:
             present_length = self._run_length()
             return WarmupHoldDecay(optimizer, present_length, warmup, settings["decay_ratio"], settings["min_lr_ratio"])
-        return WarmupDecay(optimizer, length, warmup, settings["schedule"], settings["min_lr_ratio"])
+        return WarmupDecay(optimizer, cast(int, length), warmup, settings["schedule"], settings["min_lr_ratio"])
 
     def _run_length(self) -> int | None:
         """Returns the steps that the Trainer will make in all, or None if it has no end that is known."""

@@ -104,7 +104,7 @@ def save_joined(checkpoint: Checkpoint, file: IO[bytes]) -> None:
         return
     # Memory that is never touched costs nothing. torch.empty would fill it, in deterministic mode.
     blanks = {
-        one: torch.empty(0, dtype=one.dtype, device="cpu").set_(torch.UntypedStorage(one.nbytes), 0, one.shape)
+        one: torch.empty(0, dtype=one.dtype, device="cpu").set_(torch.UntypedStorage(one.nbytes)).view(one.shape)
         for one in staged
     }
     by_address = {blank.data_ptr(): one for one, blank in blanks.items() if one.nbytes}

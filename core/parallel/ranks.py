@@ -40,7 +40,7 @@ class _Channel:
         import torch
         import torch.distributed as dist
 
-        self.backend = dist.get_backend()
+        self.backend: str = dist.get_backend()
         self.device = device
         #: None is the group that training uses.
         self.group = None

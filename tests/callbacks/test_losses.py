@@ -43,6 +43,17 @@ def test_the_message_names_the_step_that_went_wrong(spoil, what):
     assert last_checkpoint("run")["global_step"] == 5
 
 
+def test_a_bad_gradient_in_a_large_table_alone_is_never_saved():
+    class WithTable(spoiled({7}, lambda module, batch: module.loss(batch) + (0 * module.table.weight[0, 0]).sqrt())):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(1 << 15, 16)
+
+    with pytest.raises(RunError, match="not finite"):
+        Project(WithTable).fit("run")
+    assert last_checkpoint("run")["global_step"] == 5
+
+
 @pytest.mark.parametrize("clipping", ["norm", "value"])
 def test_skipped_updates_are_logged_and_the_same_on_resume(clipping, capsys):
     options = {"checkpoint": {"skip_nan_updates": 2}, "gradient_clip_val": 0.01, "gradient_clip_algorithm": clipping}
