@@ -20,7 +20,7 @@ SECONDS = 45
 SEEDS = (1, 2, 3)
 DEEP = {"cycles": 2, "latent_steps": 2, "supervision_steps": 2}
 VARIANTS = {
-    "`gpt-books`": ("gpt-books", SHAPE),
+    "`gpt-books`": ("gpt-books", SHAPE | {"inner": 288}),  # two matrices where SwiGLU has three
     "`trntr-books`: H 1, L 1, one supervision step": ("trntr-books", SHAPE),
     "the same with H 2, L 2, two supervision steps": ("trntr-books", SHAPE | DEEP),
     "`trntr-demo`, untuned, at that depth": ("trntr-demo", SHAPE | DEEP),

@@ -17,8 +17,12 @@ from .nets.gpt import GPTNet
 from .options import LanguageModelOptions
 
 _AS_IN_GPT2 = {
-    **{"form": "gpt2", "ngram_order": 1, "convolution": 0, "value_embeddings_every": 0, "vocab_multiple": 1},
-    **dict.fromkeys(("swiglu", "attention_gate"), False),
+    "form": "gpt2",
+    "ngram_order": 1,
+    "convolution": 0,
+    "value_embeddings_every": 0,
+    "attention_gate": False,
+    "vocab_multiple": 1,
 }
 
 
@@ -37,7 +41,6 @@ class GPT(CausalLM):
         dropout: Dropout on embeddings, attention weights and block outputs.
         ngram_order: Above 1, each position also gets embeddings of its last 2 to ngram_order tokens.
         ngram_buckets: Rows of the table that those n-grams are hashed into.
-        swiglu: Use SwiGLU in the feed-forward layers, whose first matrix then has twice ``inner`` outputs.
         convolution: Above 0, attention and the feed-forward layers see their input through a causal depthwise
             convolution of this length.
         value_embeddings_every: Above 0, every so many blocks add an embedding of the token, each from a table of its
@@ -64,7 +67,6 @@ class GPT(CausalLM):
         dropout: float = 0.0,
         ngram_order: int = 1,
         ngram_buckets: int = 8192,
-        swiglu: bool = False,
         convolution: int = 0,
         value_embeddings_every: int = 0,
         attention_gate: bool = False,
@@ -96,7 +98,6 @@ class GPT(CausalLM):
             ngram_order=ngram_order,
             ngram_buckets=ngram_buckets,
             recompute=self.hparams["activation_checkpointing"],
-            swiglu=swiglu,
             extras=self.block_extras(convolution, value_embeddings_every, attention_gate),
         )
 

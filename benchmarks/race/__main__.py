@@ -25,13 +25,12 @@ HEADER = "| | validation loss | processor seconds | by seed |\n|---|---|---|---|
 ABLATIONS = {
     "no convolutions": {"convolution": 0},
     "no value embeddings": {"value_embeddings_every": 0},
-    "squared ReLU for SwiGLU": {"swiglu": False, "inner": 576},
     "no gate": {"attention_gate": False},
     "the default betas and momentum": {"beta1": 0.9, "beta2": 0.95, "muon_momentum": 0.95},
 }
 #: What each side needs to pass the count model. nanochat does best over so long a run at half its rates.
 THEIR_LONG_RUN = {"steps": 1400, "rates": 0.5, "curve_every": 200}
-OUR_LONG_RUN = {"steps": 1250, "curve_every": 200, "model": {"width": 96, "inner": 288}}
+OUR_LONG_RUN = {"steps": 1250, "curve_every": 200, "model": {"width": 96, "inner": 432}}
 
 
 def count_models(data):

@@ -26,12 +26,6 @@ class SquaredReLU(nn.Module):
         return x * x  # autocast would compute square() in fp32
 
 
-class SwiGLU(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate) * up
-
-
 def _norm(width: int, modern: bool, bias: bool) -> nn.Module:
     return nn.RMSNorm(width, eps=1e-6, elementwise_affine=False) if modern else nn.LayerNorm(width, bias=bias)
 
@@ -48,7 +42,6 @@ class Block(nn.Module):
         dropout: float,
         gelu: str,
         rotary: Rotary | None,
-        swiglu: bool = False,
         extras: Extras | None = None,
     ) -> None:
         super().__init__()
@@ -57,9 +50,8 @@ class Block(nn.Module):
         self.attention_norm = _norm(width, modern, bias)
         self.attention = SelfAttention(width, heads, bias, dropout, rotary, qk_norm=modern, extras=extras)
         self.mlp_norm = _norm(width, modern, bias)
-        self.up = nn.Linear(width, 2 * inner if swiglu else inner, bias=bias)
-        plain_activation = SquaredReLU() if modern else nn.GELU("tanh" if gelu == "tanh" else "none")
-        self.activation = SwiGLU() if swiglu else plain_activation
+        self.up = nn.Linear(width, inner, bias=bias)
+        self.activation = SquaredReLU() if modern else nn.GELU("tanh" if gelu == "tanh" else "none")
         self.down = nn.Linear(inner, width, bias=bias)
         self.dropout = nn.Dropout(dropout)
         self.attention_convolution = ShortConvolution(kernel, width) if kernel else None
@@ -90,7 +82,6 @@ class GPTNet(nn.Module):
         ngram_order: int = 1,
         ngram_buckets: int = 1,
         recompute: bool = False,
-        swiglu: bool = False,
         extras: Extras | None = None,
     ) -> None:
         super().__init__()
@@ -102,7 +93,7 @@ class GPTNet(nn.Module):
         self.ngrams = NGramEmbedding(ngram_order, ngram_buckets, width) if ngram_order > 1 else None
         self.dropout = nn.Dropout(dropout)
         by_block = (extras or Extras()).by_block(layers)
-        blocks = [Block(width, heads, inner, bias, dropout, gelu, rotary, swiglu, own) for own in by_block]
+        blocks = [Block(width, heads, inner, bias, dropout, gelu, rotary, own) for own in by_block]
         self.blocks = nn.ModuleList(blocks)
         self.norm = _norm(width, modern, bias)
         self.head = nn.Linear(width, vocab_size, bias=False)

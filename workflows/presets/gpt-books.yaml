@@ -1,4 +1,4 @@
-# The best recipe for 10 to 100 MB of text on a CPU: 2 x 128, for one epoch. About 50 seconds of one core for each MB.
+# The best recipe for 10 to 100 MB of text on a CPU: 2 x 128, for one epoch. About 45 seconds of one core for each MB.
 model:
   class_path: litrig.lit_models.GPT
   init_args:
@@ -6,8 +6,7 @@ model:
     layers: 2
     heads: 2
     width: 128
-    inner: 384
-    swiglu: true
+    inner: 576
     convolution: 3
     value_embeddings_every: 1
     attention_gate: true

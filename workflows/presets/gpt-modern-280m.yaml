@@ -6,8 +6,6 @@ model:
     layers: 12
     heads: 12
     width: 768
-    inner: 2048
-    swiglu: true
     convolution: 3
     # Each table has as many weights as five blocks.
     value_embeddings_every: 4
