@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The tests start hundreds of processes, each of which would compile litrig anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint test test-full test-hub test-cloud test-gpu test-slurm
 

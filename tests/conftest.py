@@ -1,9 +1,11 @@
 import os
 import signal
+from functools import cache
 
 import pytest
 import torch
 from hypothesis import settings
+from lightning.fabric.utilities import registry
 from lightning.pytorch.utilities import rank_zero_only
 
 from litrig import cli
@@ -15,6 +17,9 @@ from tests.processes import point_hub_client_at
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# These two take a sixth of a tiny fit. No test cuts the power, and none installs a package into this process.
+os.fsync = lambda descriptor: None
+registry.entry_points = cache(registry.entry_points)
 
 
 @pytest.fixture(autouse=True)

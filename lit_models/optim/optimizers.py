@@ -65,10 +65,12 @@ def build_optimizer(
 def _adamw_8bit(
     groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float
 ) -> torch.optim.Optimizer:
-    from .eight_bit import AdamW8bit
+    from bitsandbytes.optim import AdamW8bit
+
+    from . import eight_bit
 
     # The import succeeds even without kernels for this device. A step on a tensor large enough for 8 bits does not.
     probe = nn.Parameter(torch.zeros(4096, device=groups[0]["params"][0].device))
     probe.grad = torch.ones_like(probe)
     AdamW8bit([probe]).step()
-    return AdamW8bit(groups, lr=lr, betas=betas, eps=eps)
+    return eight_bit.AdamW8bit(groups, lr=lr, betas=betas, eps=eps)

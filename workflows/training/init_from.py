@@ -96,7 +96,8 @@ class InitFrom(Callback):
         )
         check_shapes(source.checkpoint["state_dict"], pl_module, source.name, " --shape_from_init true takes them.")
         saved = source.checkpoint.get("hyper_parameters", {})
-        saved = {**default_settings(type(pl_module)), **saved} if saved else saved
+        if "format" in model_info(source.checkpoint):  # of weights from elsewhere, a setting may be unknown
+            saved = {**default_settings(type(pl_module)), **saved}
         for name in _architecture_settings(pl_module):
             require(
                 saved.get(name, pl_module.hparams[name]) == pl_module.hparams[name],
