@@ -46,7 +46,7 @@ def rank(number, port, strategy, steps, folder, results):
 
 
 def fit(strategy, steps, folder):
-    """Returns the largest of the ranks' peaks, and the number of parameters."""
+    """Returns the ranks' peaks in GB, and the number of parameters."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -58,7 +58,8 @@ def fit(strategy, steps, folder):
     for process in ranks:
         process.join()
     assert not any(process.exitcode for process in ranks), (folder / "output.txt").read_text()[-3000:]
-    return max(results.get() for _ in ranks)
+    peaks, parameters = zip(*(results.get() for _ in ranks), strict=True)
+    return np.array(peaks) / 1e9, parameters[0]
 
 
 def main():
@@ -68,10 +69,11 @@ def main():
         folder = Path(scratch)
         (folder / "data").mkdir()
         np.save(folder / "data/train.npy", np.random.default_rng(0).integers(DATA["vocab_size"], size=1 << 16))
-        print("| | DDP, GB | fsdp2, GB | ratio |\n|---|---|---|---|")
-        for name, steps in (("three steps and two saves", 3), ("a resume, two steps and two saves", 5)):
+        print("| | DDP's ranks, GB | fsdp2's ranks, GB | its largest against DDP's smallest |\n|---|---|---|---|")
+        for name, steps in (("three steps and two saves", 3), ("a resume, a step and a save", 4)):
             (whole, parameters), (sharded, _) = (fit(strategy, steps, folder) for strategy in ("ddp", "fsdp2"))
-            print(f"| {name} | {whole / 1e9:.2f} | {sharded / 1e9:.2f} | {sharded / whole:.2f} |", flush=True)
+            ranges = [f"{peaks.min():.2f} to {peaks.max():.2f}" for peaks in (whole, sharded)]
+            print(f"| {name} | {' | '.join(ranges)} | {sharded.max() / whole.min():.2f} |", flush=True)
     print(f"{parameters:,} parameters.")
 
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ...core import lightning_internals as internals
 from ...core.errors import require
+from ...core.memory import return_large_blocks_when_freed
 from ...core.parallel.shards import (
     average_gradients_over,
     class_before_sharding,
@@ -55,6 +56,11 @@ class Sharding(_Base):
     @property
     def _module(self) -> Any:
         return self.lightning_module
+
+    def setup_environment(self) -> None:
+        # Gathered weights and the tensors of a checkpoint come and go, and their holes would double a rank's memory.
+        return_large_blocks_when_freed()
+        super().setup_environment()
 
     def setup(self, trainer: Trainer) -> None:
         require(
