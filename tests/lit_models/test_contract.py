@@ -11,6 +11,7 @@ import torch
 
 from litrig import workflows
 from litrig.core.parallel.shards import gathered, is_sharded, own_part
+from litrig.datamodules.prepare.demo import synthetic_bars
 from litrig.workflows.command.preset_files import preset_names
 from tests.processes import Command, on_ranks, run_in_this_rank
 from tests.projects import assert_same_weights, history, last_checkpoint, signal_at
@@ -147,10 +148,23 @@ def test_ddp_survives_sigkill_and_measures_the_same(preset):
     assert str(workflows.validate("run")) in printed
 
 
+def bars_with_flat_moves(folder):
+    """The demo's bars on a coarse tick. A move of zero has no direction, so windows differ in their targets."""
+    bars = synthetic_bars().to_pandas()
+    prices = ["open", "high", "low", "close"]
+    bars[prices] = (4 * bars[prices]).round() / 4
+    bars.to_parquet(folder.with_suffix(".parquet"))
+    workflows.prepare("market", folder.with_suffix(".parquet"), folder)
+
+
 @pytest.fixture
 def prepared(litrig, preset, tmp_path_factory):
     """The option that names the demo's data, which is prepared only once."""
     folder = tmp_path_factory.getbasetemp() / f"{preset}-run"
+    if preset == "conformer-demo":
+        if not folder.exists():
+            bars_with_flat_moves(folder)
+        return f"--data.path={folder}"
     if not folder.exists():
         litrig(*fit_args(preset, folder, "--trainer.max_steps=1", "--trainer.limit_val_batches=0"))
     (data,) = folder.glob("data/" + "[0-9a-f]" * 12)
