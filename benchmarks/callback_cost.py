@@ -113,6 +113,8 @@ def side(number, other_side, scratch, args, results):
         quiet()
     point_hub_client_at(os.environ["HF_ENDPOINT"])
     torch.set_num_threads(args.threads)
+    # The cores of a shared machine differ in speed from minute to minute, so both sides get the same ones.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     for round_ in range(-1, args.rounds):  # the first pays for imports
         is_rigged = round_ % 2 == number or round_ < 0
         run_dir = scratch / f"run-{number}-{round_}"
@@ -145,9 +147,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", help="tiny Shakespeare: data/tinyshakespeare/input.txt of karpathy/char-rnn on GitHub")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--pairs", type=int, default=5, help="of rounds, in which each process has each role once")
     parser.add_argument("--own_callback", action="store_true", help="give both sides a callback that is not litrig's")
     args = parser.parse_args()
+    args.rounds = 2 * args.pairs
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.Process(target=serve_slowly, args=(theirs,), daemon=True).start()
     os.environ.update(ours.recv(), WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
@@ -156,8 +159,8 @@ def main():
         without, rigged = measure(Path(scratch), args)
     print(f"Processor seconds: {median(without[:, 0]):.2f} without the rig, {median(rigged[:, 0]):.2f} with it.")
     for name, seconds in (("Speed kept", rigged[:, 0]), ("With W&B's service", rigged.sum(1))):
-        ratios = without[:, 0] / seconds
-        print(f"{name}: {median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f} over {args.rounds} pairs).")
+        ratios = without[:, 0].reshape(-1, 2).sum(1) / seconds.reshape(-1, 2).sum(1)
+        print(f"{name}: {median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f} over {args.pairs} pairs).")
 
 
 if __name__ == "__main__":
