@@ -87,6 +87,10 @@ def add_trained_model(verb: Parser) -> None:
     verb.add_argument("--model", metavar="MODULE.CLASS", help="your own model's class, if RUN is no local run folder")
 
 
+def add_moved_base(verb: Parser) -> None:
+    verb.add_argument("--pretrained", metavar="MODEL", help="for a fine-tuned model whose base has moved: where it is")
+
+
 def add_bar_options(verb: Parser) -> None:
     verb.add_argument("--ticker", help="for a file with no ticker column; by default from the file's name")
     verb.add_argument("--timezone", help="of times that name none, such as America/New_York (default UTC)")
@@ -144,6 +148,13 @@ def add_prepare(verbs: Verbs) -> None:
     text.add_argument("--max_documents", type=int, help="stop after this many files, JSON lines or Parquet rows")
     text.add_argument("--encoding", help="of text and JSON Lines files (default utf-8)")
     text.add_argument("--text_field", help="the JSON field or Parquet column with the text (default text)")
+    text.add_argument("--text_rules", type=int, choices=(1, 2), help="the version of the rules (default 2)")
+
+    chats = add_verb(kinds, "chats", "tokenize chats or text as examples for a pretrained model")
+    chats.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
+    chats.add_argument("--tokenizer", required=True, metavar="MODEL", help="the model's Hub name or folder")
+    chats.add_argument("--revision", help="its branch, tag or commit on the Hub")
+    chats.add_argument("--encoding", help="of text, JSON and CSV files (default utf-8)")
 
     market = add_verb(kinds, "market", "turn CSV, TSV, Parquet, .gz and .zip files of price bars into monthly shards")
     market.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
@@ -160,9 +171,11 @@ def add_prepare(verbs: Verbs) -> None:
     midi = add_verb(kinds, "midi", "tokenize MIDI files, or the JSB Chorales' JSON")
     midi.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
 
-    for kind in (text, market, graphs, midi):
+    for kind in (text, chats):
+        kind.add_argument("--markers", action="store_true", help="read a control token's name as that token")
+    for kind in (text, chats, market, graphs, midi):
         kind.add_argument("--out", required=True, metavar="DIR", help="the folder to make")
-    for kind in (text, graphs, midi):
+    for kind in (text, chats, graphs, midi):
         kind.add_argument("--val_fraction", type=float, help="share held out for validation (default 0.1)")
         kind.add_argument("--test_fraction", type=float, help="share held out for testing (default 0)")
 
@@ -194,9 +207,13 @@ def run_check(misplaced: Sequence[str] = (), command: Sequence[str] = (), **opti
 
 
 def add_generate(verbs: Verbs) -> None:
-    generate = add_verb(verbs, "generate", "continue a prompt, or write music, with a trained model")
+    generate = add_verb(verbs, "generate", "continue a prompt, answer a chat, or write music, with a trained model")
     add_trained_model(generate)
     generate.add_argument("--prompt", help="the text to continue")
+    generate.add_argument("--chat", metavar="TEXT", help="instead, for a fine-tuned model: what the user says")
+    generate.add_argument("--system", metavar="TEXT", help="the system message before that")
+    generate.add_argument("--markers", action="store_true", help="read a control token's name as that token")
+    add_moved_base(generate)
     generate.add_argument("--max_new_tokens", type=int, help="default 500, and 1024 for music")
     generate.add_argument("--temperature", type=float, help="0 takes the likeliest token (default 1)")
     generate.add_argument("--top_k", type=int, help="draw among this many likeliest tokens")
@@ -214,7 +231,14 @@ def add_generate(verbs: Verbs) -> None:
 
 
 def run_generate(**options: Any) -> None:
-    show(workflows.generate(**options))
+    pieces = []
+
+    def show_piece(piece: str) -> None:
+        pieces.append(piece)
+        show(piece, end="")
+
+    result = workflows.generate(**options, on_text=show_piece)
+    show("" if pieces else result)
 
 
 def add_complete(verbs: Verbs) -> None:
@@ -263,6 +287,8 @@ def add_export(verbs: Verbs) -> None:
     add_trained_model(export)
     export.add_argument("--out", required=True, metavar="DIR", help="the folder to make")
     export.add_argument("--bf16", action="store_true", help="round the weights to bf16, which halves them")
+    export.add_argument("--adapter", action="store_true", help="write a LoRA adapter alone, not merged into its base")
+    add_moved_base(export)
     export.add_argument("--push", metavar="OWNER/REPO", help="also upload it to this repository of the Hub")
     export.add_argument("--public", action="store_true", help="make that repository public, if it is new")
     export.set_defaults(run_verb=run_export)

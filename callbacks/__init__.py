@@ -9,6 +9,7 @@ from .heartbeat import Heartbeat
 from .hub_sync import HubSync
 from .progress import Progress
 from .reseed import Reseed
+from .samples import Samples
 from .signals import Signals
 from .step_validation import StepValidation
 from .telemetry import Telemetry
@@ -24,6 +25,7 @@ __all__ = [
     "HubSync",
     "Progress",
     "Reseed",
+    "Samples",
     "Signals",
     "StepValidation",
     "Telemetry",

@@ -158,6 +158,12 @@ class Telemetry(Callback):
             self._add(trainer, {})
             self._held[name] = [*self._held.get(name, []), step]
 
+    def note(self, trainer: Trainer, name: str, value: object) -> None:
+        """Puts any JSON value into the row of the current step."""
+        if self._is_writing:
+            self._add(trainer, {})
+            self._held[name] = value
+
     def _add(self, trainer: Trainer, values: dict[str, float], epoch: int | None = None) -> None:
         if self._held.get("step") != steps_done(trainer):
             self._flush()

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -63,6 +64,11 @@ def _let_stdout_take_any_text() -> None:
         is_ansi = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
         errors = "backslashreplace" if sys.stdout.errors == "strict" else sys.stdout.errors
         sys.stdout.reconfigure(encoding="utf-8" if is_ansi else None, errors=errors)
+
+
+def printable(text: str) -> str:
+    """Escapes the characters of someone else's text that a terminal would obey, and keeps line ends and tabs."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def figure(value: float) -> str:

@@ -17,20 +17,33 @@ Spelling = Literal["flags", "sections", "arguments"]
 
 #: The parts of a config, whose options are written ``--section.name``.
 SECTIONS = frozenset(
-    {"model", "data", "trainer", "checkpoint", "backup", "hub", "wandb", "heartbeat", "ema", "early_stopping"}
+    {
+        "model",
+        "data",
+        "trainer",
+        "checkpoint",
+        "backup",
+        "hub",
+        "wandb",
+        "heartbeat",
+        "ema",
+        "early_stopping",
+        "samples",
+    }
 )
 #: The other flags that have an argument of the same name in Python. A test keeps this in step with the verbs.
 FLAGS = SECTIONS | {
     *("config", "run_dir", "ckpt_path", "init_from", "shape_from_init", "allow_changes", "seed_everything", "out"),
     "restarts",
     *("tokenizer", "vocab_size", "max_documents", "encoding", "text_field", "val_fraction", "test_fraction"),
+    *("markers", "text_rules", "revision", "chat", "system", "adapter", "pretrained"),
     *("triples", "relations", "ticker", "timezone", "date_order", "decimal", "price_scale", "columns"),
     *("steps", "fits", "timeout"),
     *("prompt", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "primer", "plot"),
     *("cycles", "latent_steps", "supervision_steps", "text", "head", "relation", "queries", "bf16", "push", "public"),
 }
 _PYTHON_VALUES = {" true": "=True", " false": "=False", " null": "=None"}
-_TAKE_NO_VALUE = ("allow_changes", "bf16", "public")
+_TAKE_NO_VALUE = ("allow_changes", "bf16", "public", "markers", "adapter")
 
 _VERBATIM_OR_FLAG = re.compile(
     r"""

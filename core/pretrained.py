@@ -20,7 +20,7 @@ def load_pretrained(name: str, auto_class: str, model_types: Collection[str]) ->
 
     source = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
-        with _quiet_transformers():
+        with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             require(
                 config.model_type in model_types, f"{name} is a {config.model_type}, not a {' or '.join(model_types)}."
@@ -35,7 +35,7 @@ def load_pretrained(name: str, auto_class: str, model_types: Collection[str]) ->
 
 
 @contextlib.contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Silences transformers, whose report on missing weights would come before litrig's and say less."""
     from transformers import logging
 

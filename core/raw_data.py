@@ -1,7 +1,8 @@
 """How a DataModule's class says which raw files it reads, and how they are prepared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol, runtime_checkable
 
 from .run.folder import StrPath
@@ -31,6 +32,8 @@ class RawFormat(ABC):
     model_options: tuple[str, ...] = ()
     #: Whether a file's name is part of the data, as a ticker can be.
     reads_file_names = False
+    #: Options that a run keeps as it began, each with its value for a run that is older than the option.
+    kept_options: Mapping[str, object] = MappingProxyType({})
 
     @abstractmethod
     def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
@@ -55,6 +58,10 @@ class RawFormat(ABC):
     def options_for_files(self, files: Sequence[str], options: Options) -> Options:
         """Returns the settled options without those of a preset that do not apply to these files."""
         return options
+
+    def reads_folders(self, options: Options) -> bool:
+        """Returns whether it matters which folder a file is in. Then :meth:`prepare` gets the path, not its files."""
+        return False
 
     def unused_options(self, path: str) -> Sequence[str]:
         """Returns the DataModule's arguments that have no effect on this prepared folder."""

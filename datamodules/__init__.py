@@ -9,16 +9,18 @@ from ..core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .chain_graphs import ChainGraphs
+    from .example_files import ExampleFiles
     from .loader import EvalLoader, TrainLoader
     from .market_shards import MarketShards
     from .prepare.file_format import FileFormat
     from .token_files import TokenFiles
 
-__all__ = ["ChainGraphs", "EvalLoader", "FileFormat", "MarketShards", "TokenFiles", "TrainLoader"]
+__all__ = ["ChainGraphs", "EvalLoader", "ExampleFiles", "FileFormat", "MarketShards", "TokenFiles", "TrainLoader"]
 
 _HOMES = {
     "ChainGraphs": "chain_graphs",
     "EvalLoader": "loader",
+    "ExampleFiles": "example_files",
     "FileFormat": "prepare.file_format",
     "MarketShards": "market_shards",
     "TokenFiles": "token_files",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from lightning import LightningDataModule
 
@@ -12,6 +13,7 @@ from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
 from .loader import EvalLoader, TrainLoader
 from .prepare import formats
+from .tokens.corpus_windows import CorpusWindows
 from .tokens.layouts import no_split, read_folder
 from .tokens.music_vocabulary import CHORALE_PERIOD, is_chorale, is_music
 from .tokens.piece_windows import PieceWindows
@@ -38,6 +40,10 @@ class TokenFiles(LightningDataModule):
         encoding: For raw text: its encoding.
         transpose: For music: move each training window by up to this many semitones.
         time_stretch: For MIDI: stretch each training window in time by up to this share, such as 0.05.
+        weights: For several corpora: what each one's share of training is proportional to, such as {novels: 3, web: 1}.
+            By default its size.
+        markers: For raw text: read a control token's name, such as <|endoftext|>, as that token.
+        text_rules: For raw text: the version of the rules that prepare it. By default a run's own, else the newest.
     """
 
     raw_formats: Sequence[RawFormat] = (formats.TEXT, formats.MIDI)
@@ -57,6 +63,9 @@ class TokenFiles(LightningDataModule):
         encoding: str = "utf-8",
         transpose: int = 0,
         time_stretch: float = 0.0,
+        weights: dict[str, float] | None = None,
+        markers: bool = False,
+        text_rules: Literal[1, 2] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -74,10 +83,14 @@ class TokenFiles(LightningDataModule):
         self.split_sizes = folder.division
         #: Another name for ``split_sizes``.
         self.division = self.split_sizes
+        self._corpus_sizes = folder.corpora
+        #: The names of the corpora, if there are several.
+        self.corpora = list(folder.corpora)
         self._windows: dict[str, TokenWindows] = {}
         self.tokenizer = folder.tokenizer
         if self.tokenizer is None and tokenizer not in (None, "char", "bpe"):
             self.tokenizer = Tokenizer.find(str(tokenizer))
+        require(self.corpora or not weights, f"--data.weights is for several corpora, and {path} holds one.")
         known_size = self.tokenizer.vocab_size if self.tokenizer else folder.vocab_size or vocab_size
         if known_size is None:
             raise UserError(
@@ -108,7 +121,7 @@ class TokenFiles(LightningDataModule):
             self._windows[split].check_ids()
         return self._windows[split]
 
-    def _make_windows(self, split: str) -> TokenWindows:
+    def _make_windows(self, split: str, limit: int | None = None) -> TokenWindows:
         shards = self._shards[split]
         training = split == "train"
         if self.tokenizer and is_music(self.tokenizer):
@@ -117,7 +130,13 @@ class TokenFiles(LightningDataModule):
             )
         # Bits per byte are measured only outside training.
         token_bytes = self.tokenizer.token_bytes if self.tokenizer and not training else None
-        windows = TokenWindows(shards, self.context, self.vocab_size, training, token_bytes)
+        weights = self.hparams["weights"] if training else None
+        windows: TokenWindows
+        if self.corpora and (weights or not training):
+            sizes = {name: by_split.get(split, 0) for name, by_split in self._corpus_sizes.items()}
+            windows = CorpusWindows(shards, self.context, self.vocab_size, sizes, weights, token_bytes, limit)
+        else:
+            windows = TokenWindows(shards, self.context, self.vocab_size, training, token_bytes)
         require(
             windows.tokens > self.context,
             f"The {split} split of {self.path} has {windows.tokens:,} tokens, and a window needs "
@@ -159,7 +178,11 @@ class TokenFiles(LightningDataModule):
     def val_dataloader(self) -> EvalLoader:
         if not is_fitting(self.trainer):
             return self._eval_loader("val")
-        return self._eval_loader("val", limit=math.ceil(self.hparams["fit_val_tokens"] / self.context))
+        limit = math.ceil(self.hparams["fit_val_tokens"] / self.context)
+        if self.corpora and limit < len(self.windows("val")):
+            # Evenly spaced windows could miss a small corpus.
+            return EvalLoader(self._make_windows("val", limit), self.trainer, self.batch_size, self.num_workers)
+        return self._eval_loader("val", limit)
 
     def test_dataloader(self) -> EvalLoader:
         return self._eval_loader("test")

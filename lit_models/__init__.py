@@ -7,6 +7,7 @@ from .gpt import GPT
 from .graphmert import GraphMERT
 from .music import MusicTransformer
 from .options import LanguageModelOptions, TrainingOptions
+from .pretrained_lm import PretrainedLM
 from .trntr import TRNTR
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "GraphMERT",
     "LanguageModelOptions",
     "MusicTransformer",
+    "PretrainedLM",
     "TrainingOptions",
 ]

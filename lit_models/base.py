@@ -204,7 +204,12 @@ class BaseModule(LightningModule):
 
     def on_validation_start(self) -> None:
         # A validation that a signal cut short has left its sums behind.
-        self.split_metrics.reset()
+        for metric in self.evaluation_metrics():
+            metric.reset()
+
+    def evaluation_metrics(self) -> list[Metric]:
+        """Returns the metrics whose values are logged at the end of a split."""
+        return [self.split_metrics]
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -224,8 +229,10 @@ class BaseModule(LightningModule):
         self.has_seen_split = overlap is not None
         if overlap and self.trainer.is_global_zero:
             warn(overlap)
-        values = {f"{split}/{name}": value for name, value in self.split_metrics.compute().items()}
-        self.split_metrics.reset()
+        values: dict[str, Tensor] = {}
+        for metric in self.evaluation_metrics():
+            values |= {f"{split}/{name}": value for name, value in metric.compute().items()}
+            metric.reset()
         self._log_at(self.global_step if is_fitting(self.trainer) else None, values)
 
     def _log_at(self, step: int | None, values: dict[str, Tensor]) -> None:

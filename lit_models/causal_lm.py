@@ -1,19 +1,23 @@
 """The base class of the language models. It has next-token prediction's loss, metrics and generation."""
 
-import sys
-from collections.abc import Callable, Sequence
-from itertools import islice, takewhile
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from ..core.errors import UserError, require, require_positive
-from ..core.tokenizer import IGNORE
+from ..core.language.chat import TokenPrompt
+from ..core.lightning_internals import datamodule_of
+from ..core.messages import say
+from ..core.protocols import MixesCorpora
+from ..core.tokenizer import IGNORE, Tokenizer
 from .base import Batch, TrainingValues
 from .language.losses import token_losses
-from .language.metrics import TokenMetrics
-from .language.sampling import sample_tokens
+from .language.metrics import CorpusLosses, TokenMetrics
+from .language.sampling import continue_prompt, sampler
+from .language.streaming import TextStream
 from .language.tokenized import TokenizedModule
 from .nets.layers import Extras
 from .options import TrainingOptions
@@ -31,7 +35,7 @@ class CausalLM(TokenizedModule):
     """A language model over batches of ``input_ids`` and ``targets``, both (batch, time).
 
     ``targets`` are the inputs shifted by one, with -100 where nothing is scored. A batch may also have ``bytes``
-    (batch,), the length of the targets' text, and ``index`` (batch,), the windows' numbers.
+    (batch,), the length of the targets' text; ``index`` (batch,), the windows' numbers; and ``corpus`` (batch, 1).
 
     Args:
         vocab_size: Number of token ids. The command line takes it from the data.
@@ -61,6 +65,7 @@ class CausalLM(TokenizedModule):
         self.context = context
         self.period = period or 1
         self.split_metrics = TokenMetrics()
+        self.corpus_losses: CorpusLosses | None = None
         self._loss_function: Callable[[Tensor, Tensor, str], Tensor] = token_losses
 
     def block_extras(self, convolution: int, value_embeddings_every: int, gate: bool) -> Extras:
@@ -80,6 +85,8 @@ class CausalLM(TokenizedModule):
         for name, needed in self._data_settings().items():
             own = self.hparams.get(name) or needed
             require(own >= needed, f"The data needs a {name} of {needed}, and the model's is {own}. Make them agree.")
+        data = datamodule_of(self.trainer)
+        self.corpus_losses = CorpusLosses(data.corpora) if isinstance(data, MixesCorpora) and data.corpora else None
 
     def count_targets(self, batch: Batch) -> dict[str, Tensor]:
         return {"loss": (batch["targets"] != IGNORE).sum()}
@@ -106,6 +113,11 @@ class CausalLM(TokenizedModule):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         losses, logits = self._losses_and_logits(batch)
         self.split_metrics.update(losses, logits, batch["targets"], batch.get("bytes"))
+        if self.corpus_losses is not None and "corpus" in batch:
+            self.corpus_losses.update(losses, batch["targets"] != IGNORE, batch["corpus"])
+
+    def evaluation_metrics(self) -> list[Metric]:
+        return [self.split_metrics] if self.corpus_losses is None else [self.split_metrics, self.corpus_losses]
 
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         """Returns each window's ``index``, number of scored ``tokens`` and mean ``loss``, each (batch,)."""
@@ -127,7 +139,8 @@ class CausalLM(TokenizedModule):
         seed: int | None = None,
         use_cache: bool = True,
         may_follow: Tensor | None = None,
-        end: int | None = None,
+        end: int | Collection[int] | None = None,
+        on_token: Callable[[int], None] | None = None,
     ) -> list[int]:
         """Returns the ids that follow a prompt of ids.
 
@@ -140,7 +153,8 @@ class CausalLM(TokenizedModule):
             seed: The same seed gives the same ids.
             use_cache: Keep attention's keys and values, which is faster and gives the same ids.
             may_follow: Booleans (vocab_size, vocab_size) that say at [a, b] whether b may come after a.
-            end: Stop at this id, and leave it out.
+            end: Stop at this id, or at any of these, and leave it out.
+            on_token: Is given each id as soon as it is drawn.
         """
         require(max_new_tokens >= 0, f"--max_new_tokens must not be negative, not {max_new_tokens}.")
         require(
@@ -149,41 +163,78 @@ class CausalLM(TokenizedModule):
         )
         # A vocabulary padded for speed has ids that stand for nothing.
         real_vocab_size = self.tokenizer.vocab_size if self.tokenizer else self._unpadded_vocab_size
-        tokens = sample_tokens(
-            self.net,
-            prompt,
-            self.context,
-            real_vocab_size,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            use_cache=use_cache,
-            period=self.period,
-            may_follow=may_follow,
-        )
-        was_training = self.net.training
+        draw = sampler(temperature, top_k, top_p, seed)
+        ends = end if isinstance(end, Collection) else [end]
+        ids: list[int] = []
+
+        def choose(logits: Tensor) -> int | None:
+            logits = logits[:real_vocab_size].float().cpu()
+            if may_follow is not None:
+                logits = logits.masked_fill(~may_follow[(ids or prompt)[-1]], -torch.inf)
+            token = draw(logits)
+            if token in ends:
+                return None
+            ids.append(token)
+            if on_token:
+                on_token(token)
+            return token if len(ids) < max_new_tokens else None
+
+        modes = {layer: layer.training for layer in self.net.modules()}
         self.net.eval()
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                return list(takewhile(lambda token: token != end, islice(tokens, min(max_new_tokens, sys.maxsize))))
+                if max_new_tokens:
+                    self._continue(prompt, choose, use_cache)
         finally:
-            self.net.train(was_training)
+            for layer, was_training in modes.items():
+                layer.training = was_training
+        return ids
 
-    def generate(self, prompt: str = "", max_new_tokens: int = 500, **sampling: Any) -> str:
+    def _continue(self, prompt: Sequence[int], choose: Callable[[Tensor], int | None], use_cache: bool) -> None:
+        continue_prompt(self.net, prompt, choose, self.context, use_cache, self.period)
+
+    def generate(
+        self,
+        prompt: str = "",
+        max_new_tokens: int = 500,
+        on_text: Callable[[str], None] | None = None,
+        markers: bool | None = None,
+        **sampling: Any,
+    ) -> str:
         """Returns the prompt and its continuation, which may run past the context.
 
         Args:
             prompt: Text to continue. With none, the model starts a document or a line.
             max_new_tokens: How many tokens to add.
+            on_text: Is given the prompt, and then each piece of text as soon as it is written.
+            markers: Read a control token's name in the prompt as that token; by default if the training data was.
             **sampling: ``temperature`` (0 takes the likeliest token), ``top_k``, ``top_p``, ``seed``, ``use_cache``.
         """
-        tokenizer = self.tokenizer
-        if tokenizer is None:
+        tokenizer = self._text_tokenizer()
+        ids = tokenizer.encode(prompt, markers).tolist()
+        if not (tokenizer.markers if markers is None else markers) and (marker := tokenizer.marker_in(prompt)):
+            say(f"The prompt has {marker}, which is read as text. If it means the control token, give --markers.")
+        stream = TextStream(tokenizer, ids, on_text, shows_prompt=True)
+        sampling |= {"on_token": stream.add} if on_text else {}
+        return stream.finish(self._continue_text(ids, max_new_tokens, **sampling))
+
+    def _text_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
             raise UserError(
                 "This model was trained on token files that came with no tokenizer. "
                 "Name the one that made them with --tokenizer. In Python, generate_ids needs none."
             )
-        ids = tokenizer.encode(prompt).tolist()
+        return self.tokenizer
+
+    def _continue_text(self, ids: list[int], max_new_tokens: int, **sampling: Any) -> list[int]:
+        """Returns the ids that follow those of a text, which may be none."""
+        tokenizer = self._text_tokenizer()
         start_token = tokenizer.vocabulary.get("\n", 0) if tokenizer.separator is None else tokenizer.separator
-        return tokenizer.decode(ids + self.generate_ids(ids or [start_token], max_new_tokens, **sampling))
+        return self.generate_ids(ids or [start_token], max_new_tokens, **sampling)
+
+    def sample_text(self, prompt: str | TokenPrompt, on_text: Callable[[str], None], **sampling: Any) -> str:
+        """Returns what the model writes after a prompt, for :class:`~litrig.callbacks.Samples`."""
+        tokenizer = self._text_tokenizer()
+        ids = tokenizer.encode(prompt).tolist() if isinstance(prompt, str) else prompt.ids
+        stream = TextStream(tokenizer, ids, on_text)
+        return stream.finish(self._continue_text(ids, on_token=stream.add, **sampling))

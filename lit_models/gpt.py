@@ -1,5 +1,6 @@
 """GPT, a decoder-only transformer in GPT-2's form or a modern one."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Unpack
@@ -11,19 +12,13 @@ from ..core.protocols.trained import TransformersModel
 from ..core.tokenizer import Tokenizer
 from .base import Batch, TrainingValues, check_heads
 from .causal_lm import CausalLM
-from .language import gpt2_layout
+from .language import gpt2_layout, modern_layout
 from .language.losses import head_loss
 from .nets.gpt import GPTNet
 from .options import LanguageModelOptions
 
-_AS_IN_GPT2 = {
-    "form": "gpt2",
-    "ngram_order": 1,
-    "convolution": 0,
-    "value_embeddings_every": 0,
-    "attention_gate": False,
-    "vocab_multiple": 1,
-}
+#: The parts that no architecture of transformers has, each with the value that leaves it out.
+_WITHOUT_EXTRAS = {"ngram_order": 1, "convolution": 0, "value_embeddings_every": 0, "attention_gate": False}
 
 
 class GPT(CausalLM):
@@ -113,16 +108,34 @@ class GPT(CausalLM):
         return {"loss": loss * weight} | ({"accuracy": accuracy * weight} if logged else {})
 
     @classmethod
+    def why_not_transformers(cls, settings: Mapping[str, Any]) -> str:
+        """Returns what keeps the model out of transformers, or "" if nothing does."""
+        if cls is not GPT:
+            return f"{cls.__name__} may have other layers than a GPT, or compute something else with the same ones."
+        extras = [name for name, plain in _WITHOUT_EXTRAS.items() if settings.get(name, plain) != plain]
+        if settings["form"] == "modern" and settings["bias"]:
+            extras.append("bias")
+        return f"No architecture there has the {settings['form']} form with {' or '.join(extras)}." if extras else ""
+
+    @classmethod
     def to_transformers(
         cls, state_dict: Mapping[str, Tensor], settings: Mapping[str, Any], tokenizer: Tokenizer | None
     ) -> TransformersModel | None:
-        """Returns the model as transformers' GPT-2, if it has that form and nothing that GPT-2 lacks."""
-        has_more = any(settings.get(name, plain) != plain for name, plain in _AS_IN_GPT2.items())
-        # A subclass may have other layers, or compute something else with the same ones.
-        if cls is not GPT or has_more:
+        """Returns the gpt2 form as transformers' GPT-2, and the modern one as its Apertus."""
+        if cls.why_not_transformers(settings):
             return None
-        config = gpt2_layout.transformers_config(settings, tokenizer.separator if tokenizer else None)
-        model = TransformersModel(gpt2_layout.to_gpt2(state_dict), config)
+        separator = tokenizer.separator if tokenizer else None
+        rows = len(state_dict["net.embedding.weight"])
+        if settings["form"] == "modern":
+            weights = modern_layout.to_apertus(state_dict, settings["heads"])
+            model = TransformersModel(weights, modern_layout.transformers_config(settings, separator))
+        else:
+            config = gpt2_layout.transformers_config(settings, separator)
+            model = TransformersModel(gpt2_layout.to_gpt2(state_dict), config)
+        model.config["vocab_size"] = rows
+        if padding := list(range(settings["vocab_size"], rows)):
+            generation = {"bos_token_id": separator, "eos_token_id": separator, "suppress_tokens": padding}
+            model.files["generation_config.json"] = json.dumps(generation) + "\n"
         if tokenizer:
             model.files["tokenizer_config.json"] = gpt2_layout.tokenizer_config(tokenizer, settings["context"])
         return model
@@ -130,6 +143,8 @@ class GPT(CausalLM):
     @classmethod
     def from_transformers(cls, weights: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Tensor]:
         """Returns the state dict from which :meth:`to_transformers` made these weights."""
+        if settings["form"] == "modern":
+            return modern_layout.from_apertus(weights, settings["layers"])
         if settings["bias"] is False:
             weights = {name: weight for name, weight in weights.items() if not name.endswith(".bias")}
         return gpt2_layout.from_gpt2(weights, "the export")

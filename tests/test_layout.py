@@ -22,7 +22,16 @@ from tests.processes import ROOT
 
 PACKAGES = ("core", "lit_models", "datamodules", "callbacks", "workflows")
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
-LOADED_WHERE_USED = {"wandb", "bitsandbytes", "transformers", "huggingface_hub", "miditok", "symusic", "matplotlib"}
+LOADED_WHERE_USED = {
+    "wandb",
+    "bitsandbytes",
+    "transformers",
+    "peft",
+    "huggingface_hub",
+    "miditok",
+    "symusic",
+    "matplotlib",
+}
 INTERNALS = "core/lightning_internals.py"
 #: Parts of the Trainer that have public names, and that Lightning promises nothing about.
 LOOPS = {"fit_loop", "epoch_loop", "val_loop", "validate_loop", "test_loop", "predict_loop"}
@@ -43,6 +52,7 @@ OTHER_PRIVATE_NAMES = {
         "_foreach_clamp_min_",
         "_foreach_clamp_max_",
     ),
+    *("_metadata", "_no_split_modules"),  # of torch's state dicts and transformers' models
     *("_open_zipfile_writer", "_save"),  # the two halves of torch.save
 }
 #: Derives a class from a heavy library's, and is itself imported only where it is used.

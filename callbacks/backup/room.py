@@ -25,7 +25,9 @@ def checkpoint_size(trainer: Trainer, run: RunFolder) -> int:
     states = [
         value for optimizer in trainer.optimizers for state in optimizer.state.values() for value in state.values()
     ]
-    tensors = [value for value in (*module.parameters(), *module.buffers(), *states) if isinstance(value, torch.Tensor)]
+    # A model may keep its frozen weights out of the state dict, and a tied weight is stored once.
+    saved = {id(value): value for value in module.state_dict(keep_vars=True).values()}
+    tensors = [value for value in (*saved.values(), *states) if isinstance(value, torch.Tensor)]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
 
 

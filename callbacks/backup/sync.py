@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import yaml
 from lightning import LightningModule, Trainer
 
 from ...core import lightning_internals as internals
@@ -10,7 +11,7 @@ from ...core.messages import say, warn
 from ...core.parallel.ranks import on_rank_zero, wait_for_rank_zero
 from ...core.protocols import HasTunableSettings
 from ...core.run.folder import RunFolder, StrPath
-from ...core.stores.errors import reason
+from ...core.stores.errors import Damaged, reason
 from ...core.stores.store import LAST, Manifest, Store
 from ..checkpointing import Checkpointing
 from ..resume import settings
@@ -55,6 +56,24 @@ class Sync(FitTracker):
             if not manifest or LAST not in manifest["files"]:
                 return None
         return str(self.run.last)
+
+    def backed_up_config(self) -> dict[str, Any]:
+        """Returns the config that went up with the backup's checkpoint, to look at: it is not the user's own."""
+        store = self.make_store()
+
+        def read() -> bytes:
+            files = (store.manifest() or {}).get("files", {})
+            name = self.run.config.name
+            try:
+                return b"".join(store.read(name, files[name], 0)) if LAST in files and name in files else b""
+            except (FileNotFoundError, Damaged):
+                return b""  # a store may be late with a file, and the run does not depend on this one
+
+        try:
+            config = yaml.safe_load(patiently(store, read, store.timeout))
+        except yaml.YAMLError:
+            return {}
+        return config if isinstance(config, dict) else {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":

@@ -1,6 +1,6 @@
 """The loggers that litrig attaches. A run is worth more than its curves, so none of them may end it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from lightning.pytorch.loggers.logger import rank_zero_experiment
 from ...core.errors import first_line
 from ...core.messages import warn
 from ...core.run.folder import RunFolder
+from ...core.secrets import redact
 from .optional_file import OptionalFile
 
 
@@ -53,3 +54,7 @@ class RunWandb(WandbLogger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         log = super().log_metrics
         self.attempt(lambda: log(metrics, step))
+
+    def log_samples(self, samples: Sequence[tuple[str, str]], step: int) -> None:
+        rows: list[list[Any]] = [[step, redact(prompt), redact(text)] for prompt, text in samples]
+        self.attempt(lambda: self.log_text("samples", ["step", "prompt", "text"], rows, step=step))

@@ -1,5 +1,6 @@
 """The lines of RUN/train.log that no other callback writes."""
 
+import math
 import os
 import platform
 import traceback
@@ -24,10 +25,14 @@ class RunLog(Callback):
         if not trainer.is_global_zero:
             return
         facts = environment(trainer)
-        parameters = sum(one.numel() for one in pl_module.parameters() if not torch.nn.parameter.is_lazy(one))
+        weights = [one for one in pl_module.parameters() if not torch.nn.parameter.is_lazy(one)]
+        # bitsandbytes stores two weights in a byte, and keeps their shape apart.
+        parameters = sum(math.prod((getattr(one, "quant_state", None) or one).shape) for one in weights)
+        trained = sum(one.numel() for one in weights if one.requires_grad)
+        share = "" if trained == parameters else f"{trained:,} of "
         ranks = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
         say(
-            f"Training {type(pl_module).__name__} ({parameters:,} parameters) on {ranks}{facts['device']}, "
+            f"Training {type(pl_module).__name__} ({share}{parameters:,} parameters) on {ranks}{facts['device']}, "
             f"precision {facts['precision']}, in {self.run}."
         )
         memory = psutil.virtual_memory().total / 2**30

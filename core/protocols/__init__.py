@@ -4,10 +4,11 @@ Each protocol is optional, and is met by having its members: nothing has to inhe
 DataModule or loader can therefore offer any of them.
 """
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
+    from ..language.chat import TokenPrompt
     from ..run.checkpoint import SplitSizes
     from ..tokenizer import Tokenizer
 
@@ -33,6 +34,24 @@ class HasSplitSizes(Protocol):
     @property
     def split_sizes(self) -> "SplitSizes | None":
         """Lets a model notice that its own training data was split anew."""
+
+
+@runtime_checkable
+class MixesCorpora(Protocol):
+    #: The names of the corpora, if there are several. An evaluation batch then has each token's as its ``corpus``.
+    corpora: Sequence[str]
+
+
+@runtime_checkable
+class HasChatTemplate(Protocol):
+    #: The template through which the chats went, or None if there are none.
+    chat_template: str | None
+
+
+@runtime_checkable
+class OffersPrompts(Protocol):
+    def held_out_prompts(self, count: int) -> "list[TokenPrompt]":
+        """Returns up to so many prompts of the validation split, always the same."""
 
 
 @runtime_checkable
@@ -92,6 +111,15 @@ class ReadsWholeSteps(Protocol):
 class CountsTargets(Protocol):
     def count_targets(self, batch: Any) -> Mapping[str, Any]:
         """Returns, for each mean in the loss, the number of the batch's targets that it is over."""
+
+
+@runtime_checkable
+class WritesSamples(Protocol):
+    def sample_text(self, prompt: "str | TokenPrompt", on_text: Callable[[str], None], **sampling: Any) -> str:
+        """Returns what the model writes for a prompt, and gives each piece to ``on_text`` as it comes.
+
+        ``sampling`` has ``max_new_tokens``, ``temperature`` and ``seed``. No global generator may be drawn from.
+        """
 
 
 @runtime_checkable

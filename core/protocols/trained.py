@@ -7,6 +7,7 @@ model's hyperparameters.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -56,3 +57,25 @@ class ConvertsToTransformers(Protocol):
     @classmethod
     def from_transformers(cls, weights: "Mapping[str, Tensor]", settings: Mapping[str, Any]) -> "dict[str, Tensor]":
         """Returns the state dict from which :meth:`to_transformers` made these weights."""
+
+
+@runtime_checkable
+class ExplainsMissingLayout(Protocol):
+    @classmethod
+    def why_not_transformers(cls, settings: Mapping[str, Any]) -> str:
+        """Returns a sentence on why transformers has no architecture for these settings."""
+
+
+@runtime_checkable
+class ExportsPretrained(Protocol):
+    """A model that is built on a pretrained one, without whose files its checkpoint is incomplete."""
+
+    @classmethod
+    def write_pretrained(
+        cls, state_dict: "Mapping[str, Tensor]", settings: Mapping[str, Any], folder: Path, adapter: bool, bf16: bool
+    ) -> int:
+        """Fills the folder for transformers or, with ``adapter``, for peft. Returns the number of weights there."""
+
+    @classmethod
+    def read_pretrained(cls, folder: Path, settings: Mapping[str, Any]) -> "tuple[dict[str, Tensor], dict[str, Any]]":
+        """Returns the state dict of such a folder, and those settings that differ for it."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from ..parallel.shards import class_before_sharding
 from .folder import FORMAT
@@ -32,6 +32,8 @@ class SplitSizes(TypedDict):
 
     corpus: Any
     train: int
+    #: How many stretches of the corpus each had their end held out. Absent means one.
+    stretches: NotRequired[int]
 
 
 class Origin(TypedDict):
@@ -53,6 +55,9 @@ class ModelInfo(TypedDict, total=False):
     started_from: Origin | None
     #: The text of a tokenizer.json.
     tokenizer: str | None
+    #: How that tokenizer is used: the id between documents, and whether a control token's name is read as that token.
+    separator: int | None
+    markers: bool
     division: SplitSizes | None
     #: The end of a forecaster's training data, in Unix milliseconds.
     trained_until: int | None

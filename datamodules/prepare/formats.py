@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
+from ...core.errors import require
+from ...core.language.chat import ChatTemplate
 from ...core.messages import counted, say
 from ...core.raw_data import Meta, Options, RawFormat
 from ...core.run.folder import StrPath
@@ -11,6 +14,8 @@ from ..graphs.store import holds_graphs
 from ..market.shard_catalog import shard_files
 from ..tokens.layouts import holds_tokens
 from . import tables
+from .chats import prepare_chats, records
+from .file_format import prepared_contents
 from .graphs.dataset import describe_triples, graph_files, prepare_graphs
 from .market.shards import describe_market, prepare_market
 from .midi import pieces
@@ -26,13 +31,19 @@ def _by_split(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {split}" for split, count in counts.items())
 
 
+def _of_corpora(meta: Meta) -> str:
+    corpora = meta.get("corpora", ())
+    return f" of the corpora {', '.join(corpora)}" if len(corpora) > 1 else ""
+
+
 class TextFormat(RawFormat):
     """Text files, which become token files."""
 
     name = "text"
     holds = "tokens"
-    options = (*_TOKENIZER_OPTIONS, *_SPLIT_OPTIONS, "encoding")
+    options = (*_TOKENIZER_OPTIONS, *_SPLIT_OPTIONS, "encoding", "markers", "text_rules")
     model_options = ("tokenizer",)
+    kept_options = MappingProxyType({"text_rules": 1})
 
     def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
         return prepare_text(inputs, out, **options)
@@ -45,17 +56,56 @@ class TextFormat(RawFormat):
 
     def describe(self, meta: Meta) -> str:
         vocabulary = f"a vocabulary of {meta['vocab_size']:,}"
-        return f"{counted(meta['documents'], 'document')}, {vocabulary}, and tokens: {_by_split(meta['tokens'])}"
+        documents = counted(meta["documents"], "document") + _of_corpora(meta)
+        return f"{documents}, {vocabulary}, and tokens: {_by_split(meta['tokens'])}"
 
     def settle_options(self, options: Options) -> Options:
         tokenizer = options.get("tokenizer") or "bpe"
         vocab_size = options.get("vocab_size") if tokenizer == "bpe" else None
-        return options | {"tokenizer": tokenizer, "vocab_size": vocab_size}
+        options = options | {"tokenizer": tokenizer, "vocab_size": vocab_size}
+        if options.get("text_rules", 1) == 1:
+            # The folders of these rules have names that were made without the two options.
+            return {name: value for name, value in options.items() if name not in ("markers", "text_rules")}
+        return options | {"text_rules": 2}
+
+    def options_for_files(self, files: Sequence[str], options: Options) -> Options:
+        return {"text_rules": 1} | options
+
+    def reads_folders(self, options: Options) -> bool:
+        return "text_rules" in options
 
     def unused_options(self, path: str) -> Sequence[str]:
         # Token files that come with no tokenizer are described by the tokenizer's options.
         has_tokenizer = Path(path, "tokenizer.json").exists()
         return [name for name in self.options if has_tokenizer or name not in _TOKENIZER_OPTIONS]
+
+
+class ChatFormat(RawFormat):
+    """Chats or text, which become the examples on which a pretrained model is fine-tuned."""
+
+    name = "chats"
+    holds = "examples"
+    options = ("tokenizer", "revision", *_SPLIT_OPTIONS, "encoding", "markers")
+
+    def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
+        return prepare_chats(inputs, out, **options)
+
+    def list_files(self, path: str, options: Options) -> list[str]:
+        return list_files(path, records.is_chat_file, records.KINDS)
+
+    def is_prepared(self, path: str) -> bool:
+        return prepared_contents(path) == self.holds
+
+    def describe(self, meta: Meta) -> str:
+        return f"examples{_of_corpora(meta)}: {_by_split(meta['examples'])}; tokens: {_by_split(meta['tokens'])}"
+
+    def settle_options(self, options: Options) -> Options:
+        require(options.get("tokenizer"), "Give --data.tokenizer, the model whose chat template to use.")
+        template = ChatTemplate.load(options["tokenizer"], options.get("revision"))
+        return {name: value for name, value in options.items() if name != "revision"} | {"tokenizer": template}
+
+    def reads_folders(self, options: Options) -> bool:
+        return True
 
 
 class MidiFormat(RawFormat):
@@ -133,7 +183,8 @@ class GraphFormat(RawFormat):
 
 
 TEXT = TextFormat()
+CHATS = ChatFormat()
 MIDI = MidiFormat()
 MARKET = MarketFormat()
 GRAPHS = GraphFormat()
-BY_NAME = {raw_format.name: raw_format for raw_format in (TEXT, MARKET, GRAPHS, MIDI)}
+BY_NAME = {raw_format.name: raw_format for raw_format in (TEXT, CHATS, MARKET, GRAPHS, MIDI)}

@@ -43,6 +43,8 @@ class TokenFolder:
     vocab_size: int | None = None
     #: The split sizes. ``corpus`` identifies the text however it is split, and ``train`` counts the training tokens.
     division: dict[str, Any] | None = None
+    #: For a mix of corpora, which follow each other in each split: their numbers of tokens, by name and split.
+    corpora: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 def no_split(folder: Path, split: str) -> str:
@@ -79,7 +81,10 @@ def read_folder(folder: Path) -> TokenFolder:
     if token_counts := meta.get("tokens"):
         corpus = [meta["documents"], meta["characters"]] if "documents" in meta else [sum(token_counts.values())]
         found.division = {"corpus": corpus, "train": token_counts.get("train", 0)}
-    found.tokenizer = _read_tokenizer(folder)
+        if "stretches" in meta:
+            found.division["stretches"] = meta["stretches"]
+    found.corpora = meta.get("corpora", {})
+    found.tokenizer = _read_tokenizer(folder, meta)
     if found.tokenizer is None and (folder / "meta.pkl").exists():
         found.tokenizer, found.vocab_size = _read_nanogpt_vocabulary(folder / "meta.pkl")
     return found
@@ -178,11 +183,11 @@ def _read_meta(path: Path) -> dict[str, Any]:
     return meta
 
 
-def _read_tokenizer(folder: Path) -> Tokenizer | None:
+def _read_tokenizer(folder: Path, meta: dict[str, Any]) -> Tokenizer | None:
     for path in (folder / "tokenizer.json", folder / "vocab.json"):
         if path.exists():
             try:
-                return Tokenizer(path.read_text(encoding="utf-8"))
+                return Tokenizer.stored(path.read_text(encoding="utf-8"), meta) if meta else Tokenizer.from_file(path)
             except Exception as error:  # the tokenizers library raises a bare Exception
                 raise UserError(
                     f"{path} is no tokenizer in the format of the tokenizers library ({first_line(error)}). "

@@ -82,13 +82,16 @@ class TokenWindows:
 
     def make_batch(self, draw: Draw) -> dict[str, torch.Tensor]:
         """Returns ``input_ids`` and ``targets`` (batch, context); in evaluation also ``index``, ``bytes`` (batch,)."""
-        starts = draw.indices * self.context
+        return self.batch_at(draw.indices * self.context, np.full(len(draw.indices), self.tokens), draw)
+
+    def batch_at(self, starts: np.ndarray, ends: np.ndarray, draw: Draw) -> dict[str, torch.Tensor]:
+        """Returns the windows that begin at these tokens in the first epoch, each before one of the ``ends``."""
         if draw.epoch:
             shift = int(mix(np.array([draw.epoch]), 0)[0]) % self.context
-            starts = np.minimum(starts + shift, self.tokens - 1 - self.context)
+            starts = np.minimum(starts + shift, ends - 1 - self.context)
         ids = self._read(starts.tolist(), self.context + 1)
         self._require_in_vocabulary(ids, self.shards[0].path.parent)
-        is_scored = np.arange(1, self.context + 1) < self.tokens - starts[:, None]
+        is_scored = np.arange(1, self.context + 1) < (ends - starts)[:, None]
         batch = {"input_ids": ids[:, :-1].copy(), "targets": np.where(is_scored, ids[:, 1:], IGNORE)}
         if not self.training:
             batch["index"] = draw.indices

@@ -1,1 +1,1 @@
-"""What the models of tokens share: sampling, metrics, the tokenizer and GPT-2's layout."""
+"""What the models of tokens share: sampling, metrics, the tokenizer and transformers' layouts."""

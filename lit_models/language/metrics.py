@@ -1,6 +1,7 @@
 """A language model's metrics. They are sums over tokens, so neither batch size nor the number of ranks changes them."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -42,3 +43,27 @@ class TokenMetrics(Metric):
         if n_bytes:
             values["bits_per_byte"] = nats / n_bytes / math.log(2)
         return values
+
+
+class CorpusLosses(Metric):
+    """Computes the loss of each of several corpora, as ``loss/NAME``."""
+
+    full_state_update = False
+    #: For each corpus: the summed loss in millionths of a nat, the tokens, and the losses that were not finite.
+    counts: Tensor
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__()
+        self.names = list(names)
+        self.add_state("counts", torch.zeros(3, len(names), dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, losses: Tensor, is_scored: Tensor, corpus: Tensor) -> None:
+        """Adds a batch. The first two are (batch, time), and ``corpus`` is that or (batch, 1)."""
+        micronats = (losses.nan_to_num(0, 0, 0) * 1e6).round().long()
+        values = torch.stack([micronats, is_scored.long(), (~losses.isfinite()).long()]).flatten(1)
+        self.counts += torch.zeros_like(self.counts).index_add_(1, corpus.expand_as(losses).flatten(), values)
+
+    def compute(self) -> dict[str, Tensor]:
+        micronats, tokens, not_finite = self.counts.unbind()
+        losses = (micronats / 1e6 / tokens).masked_fill(not_finite > 0, math.nan)
+        return {f"loss/{name}": loss for name, loss, count in zip(self.names, losses, tokens, strict=True) if count}

@@ -1,7 +1,7 @@
 """Samples tokens from a causal network, one at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -26,34 +26,34 @@ def sample_token(
     return int(ids[torch.multinomial(probabilities[order], 1, generator=generator)])
 
 
+def sampler(temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> Callable[[Tensor], int]:
+    """Returns :func:`sample_token` with these settings and a generator of its own."""
+    require(temperature >= 0, f"--temperature must not be negative, not {temperature}.")
+    require(top_p is None or 0 < top_p <= 1, f"--top_p must be above 0 and at most 1, not {top_p}.")
+    require_positive("", top_k=top_k)
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
+    return lambda logits: sample_token(logits, temperature, top_k, top_p, generator)
+
+
 def _last_tokens(tokens: Sequence[int], limit: int, period: int) -> list[int]:
     """Returns at most ``limit`` of the last tokens. It drops whole periods, so the result still begins on a beat."""
     excess = max(len(tokens) - limit, 0)
     return list(tokens[math.ceil(excess / period) * period :])
 
 
-def sample_tokens(
+def continue_prompt(
     net: nn.Module,
     prompt: Sequence[int],
+    choose: Callable[[Tensor], int | None],
     context: int,
-    vocab_size: int,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
-    seed: int | None,
     use_cache: bool,
     period: int = 1,
-    may_follow: Tensor | None = None,
-) -> Iterator[int]:
-    """Yields the ids that follow a prompt, without end. ``CausalLM.generate_ids`` explains the arguments.
+) -> None:
+    """Gives ``choose`` the next token's logits (vocab_size,) until it returns None.
 
     When the context is full, its older half is dropped at once, so that the KV cache is rebuilt only rarely.
     """
-    require(temperature >= 0, f"--temperature must not be negative, not {temperature}.")
-    require(top_p is None or 0 < top_p <= 1, f"--top_p must be above 0 and at most 1, not {top_p}.")
-    require_positive("", top_k=top_k)
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
     device = next(net.parameters()).device
     window = _last_tokens(prompt, context, period)
     cache = KVCache()
@@ -63,11 +63,9 @@ def sample_tokens(
             logits = net(torch.tensor([uncached], device=device), cache)
         else:
             logits = net(torch.tensor([window], device=device))
-        logits = logits[0, -1, :vocab_size].float().cpu()
-        if may_follow is not None:
-            logits = logits.masked_fill(~may_follow[window[-1]], -torch.inf)
-        token = sample_token(logits, temperature, top_k, top_p, generator)
-        yield token
+        token = choose(logits[0, -1])
+        if token is None:
+            return
         window = [*window, token]
         uncached = [token]
         if len(window) > context:

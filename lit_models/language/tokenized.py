@@ -31,7 +31,14 @@ class TokenizedModule(BaseModule):
         """Warns when the same corpus now has a smaller training split, since the rest has moved into the others."""
         before = self._trained_split_sizes
         now = self._data_split_sizes()
-        if not (before and now) or before["corpus"] != now["corpus"] or before["train"] <= now["train"]:
+        if not (before and now) or before["corpus"] != now["corpus"]:
+            return None
+        if before.get("stretches", 1) != now.get("stretches", 1):
+            return (
+                "This is the model's own training data, with other parts of it held out, so these figures may flatter "
+                "it. Give --data.path the data that it was trained on."
+            )
+        if before["train"] <= now["train"]:
             return None
         return (
             f"This is the model's own training data, divided anew: {1 - now['train'] / before['train']:.0%} of what it "
@@ -51,6 +58,9 @@ class TokenizedModule(BaseModule):
         super().on_save_checkpoint(checkpoint)
         info = stamp(checkpoint, self)
         info["tokenizer"] = self.tokenizer.definition if self.tokenizer else None
+        if self.tokenizer:
+            info["separator"] = self.tokenizer.separator
+            info["markers"] = self.tokenizer.markers
         info["division"] = self._trained_split_sizes
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -59,4 +69,4 @@ class TokenizedModule(BaseModule):
         if not is_fitting(trainer_of(self)):
             self._trained_split_sizes = info.get("division")
         if definition := info.get("tokenizer"):
-            self._set_tokenizer(Tokenizer(definition))
+            self._set_tokenizer(Tokenizer.stored(definition, info))

@@ -1,4 +1,4 @@
-"""What every model must do. Each `*-demo` preset is found and put through it, for a few steps."""
+"""What every model must do. Each `*-demo` preset, and lm-lora on a tiny model, is put through it."""
 
 import math
 import shutil
@@ -15,6 +15,7 @@ from litrig.datamodules.prepare.demo import synthetic_bars
 from litrig.workflows.command.preset_files import preset_names
 from tests.processes import Command, on_ranks, run_in_this_rank
 from tests.projects import assert_same_weights, history, last_checkpoint, signal_at
+from tests.tiny_models import tiny_model, write_chats
 
 #: What a preset needs beyond the common options, to have a test split and to be quick.
 EXTRA = {
@@ -23,12 +24,31 @@ EXTRA = {
     "graphmert-demo": ["--data.val_fraction=0.03", "--data.test_fraction=0.03", "--data.batch_size=4"],
     "music-demo": ["--data.val_fraction=0.02", "--data.test_fraction=0.02", "--data.time_stretch=0.05"],
     "trntr-demo": ["--data.val_fraction=0.01", "--data.test_fraction=0.01", "--data.batch_size=4"],
+    "lm-lora": [
+        "--model.pretrained=tiny",
+        "--data.path=chats.jsonl",
+        "--data.test_fraction=0.1",
+        "--samples.max_new_tokens=3",
+    ],
 }
 #: What makes a preset's samples differ in their numbers of targets, with no random draw in the model.
 UNEVEN = {"graphmert-demo": ["--model.hgat_dropout=0"], "music-demo": ["--data.context=1024"]}
 SHARDED = ["--trainer.devices=2", "--trainer.strategy=fsdp2"]
 FAIL = f"--trainer.callbacks+={__name__}.OutOfMemory"
-pytestmark = pytest.mark.parametrize("preset", [name for name in preset_names() if name.endswith("-demo")])
+pytestmark = pytest.mark.parametrize(
+    "preset", [name for name in preset_names() if name.endswith("-demo")] + ["lm-lora"]
+)
+
+
+@pytest.fixture(autouse=True)
+def pretrained_model(preset, isolated):
+    if preset == "lm-lora":
+        tiny_model()
+        write_chats()
+
+
+def trained(module):
+    return [weight for weight in module.parameters() if weight.requires_grad]
 
 
 class BadGradient(lightning.Callback):
@@ -48,11 +68,11 @@ class KeepGradient(lightning.Callback):
 
     def setup(self, trainer, pl_module, stage):
         generator = torch.Generator().manual_seed(0)
-        for weight in pl_module.parameters():
+        for weight in trained(pl_module):
             weight.data.add_(0.02 * torch.randn(weight.shape, generator=generator))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        gradient = torch.cat([gathered(weight.grad).flatten() for weight in module.parameters()])
+        gradient = torch.cat([gathered(weight.grad).flatten() for weight in trained(module)])
         if trainer.is_global_zero:
             torch.save(gradient, Path(trainer.default_root_dir, "gradient.pt"))
 
@@ -82,9 +102,10 @@ def test_fit_validate_test_predict_reload_and_export(litrig, preset):
     torch.testing.assert_close(stock.state_dict(), loaded.state_dict(), rtol=0, atol=0)
 
     expected = workflows.test("run")
-    workflows.export("run", "export")
+    # A merged adapter is other weights than the run's.
+    workflows.export("run", "export", adapter=preset == "lm-lora")
     assert f"{expected['test/loss']:.4f}" in Path("export/README.md").read_text()
-    assert str(Path.cwd()) not in Path("export/config.json").read_text()
+    assert str(Path.cwd()) not in Path("export", "litrig.json" if preset == "lm-lora" else "config.json").read_text()
     (data,) = (path.rename("data") for path in Path("run/data").glob("[0-9a-f]" * 12))
     shutil.rmtree("run")
     torch.testing.assert_close(workflows.load("export").state_dict(), loaded.state_dict(), rtol=0, atol=0)
@@ -230,7 +251,7 @@ def test_a_sharded_run_trains_as_ddp_resumes_and_opens_in_one_process(litrig, pr
         assert whole
         assert sharded == pytest.approx(whole, rel=1e-4)
 
-    litrig("export", "run", "--out", "export")
+    litrig("export", "run", "--out", "export", *["--adapter"] * (preset == "lm-lora"))
     torch.testing.assert_close(workflows.load("export").state_dict(), workflows.load("run").state_dict())
     alone = large_model_args(preset, "run", prepared, "--trainer.accumulate_grad_batches=4", "--trainer.max_steps=4")
     assert "Resuming at step 3" in litrig(*alone, "--allow_changes")

@@ -14,7 +14,17 @@ from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
-from ...callbacks import EMA, AtomicCheckpointIO, BackupSync, Checkpointing, EarlyStop, Heartbeat, HubSync, WandbRun
+from ...callbacks import (
+    EMA,
+    AtomicCheckpointIO,
+    BackupSync,
+    Checkpointing,
+    EarlyStop,
+    Heartbeat,
+    HubSync,
+    Samples,
+    WandbRun,
+)
 from ...callbacks.resume.settings import builds_layers_late, check_shapes
 from ...core.errors import UserError, require
 from ...core.lightning_internals import callbacks_of
@@ -47,6 +57,7 @@ _CALLBACK_SECTIONS: dict[str, type] = {
     "heartbeat": Heartbeat,
     "ema": EMA,
     "early_stopping": EarlyStop,
+    "samples": Samples,
 }
 #: The callbacks' arguments that the rig fills in.
 _SET_BY_RIG = {"run_dir", "allow_changes", "start_from", "config"}
@@ -183,7 +194,7 @@ class RigCLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         """Completes and records the config, and then prepares any raw files."""
         self.run = self._run_folder()
-        resolution = Resolution(self.options, self.run, self.trained)
+        resolution = Resolution(self.options, self.run, self.trained, self._backed_up_config)
         resolution.fill_in()
         self._recorded_config = self._config_to_record()
         if self.verb == "fit":
@@ -194,6 +205,12 @@ class RigCLI(LightningCLI):
         self._prepare_data(resolution)
         resolution.check_credentials()
         self._init_from = resolution.opened_source or self.options.get("init_from")
+
+    def _backed_up_config(self) -> dict[str, Any]:
+        if self.verb != "fit" or is_rehearsal() or self.options.trainer.fast_dev_run:
+            return {}
+        sync = rig.backup_sync(self.options.run_dir, self.options.backup.as_dict(), self.options.hub.as_dict())
+        return sync.backed_up_config() if sync else {}
 
     def _prepare_data(self, resolution: Resolution) -> None:
         is_rank_zero = getattr(rank_zero_only, "rank", 0) == 0

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...core.errors import UserError, require
 from ...core.files import content_digest, digest, remove_partials
+from ...core.language.chat import ChatTemplate
 from ...core.messages import say
 from ...core.options import given_in_section
 from ...core.parallel.locks import one_at_a_time
@@ -27,7 +28,7 @@ def prepare(kind: str | RawFormat, inputs: StrPath | Sequence[StrPath], out: Str
     """Turns raw files into a folder for ``--data.path``, and returns its meta.json.
 
     Args:
-        kind: text, market, graphs or midi; or a raw format of your own.
+        kind: text, chats, market, graphs or midi; or a raw format of your own.
         inputs: Files, folders, globs or URLs.
         out: The folder to make. It appears whole or not at all.
         **options: Those of ``litrig.datamodules.prepare.prepare_KIND``.
@@ -83,11 +84,17 @@ def prepare_once(raw_format: RawFormat, path: str, options: Options, store: Path
             remove_partials(store)
             if path in DEMOS:
                 files = write_demo(raw_format.name, path, store)
+            reads_folders = raw_format.reads_folders(options) and _is_local(path) and len(files) > 1
+            if reads_folders:
+                root = os.path.commonpath(files)
+                settings["layout"] = [Path(name).relative_to(root).as_posix() for name in files]
             folder = store / _folder_name(raw_format, path, files, settings)
             if folder.exists():
                 return folder
             try:
-                prepare(raw_format, files, folder, **raw_format.options_for_files(files, options))
+                prepare(
+                    raw_format, path if reads_folders else files, folder, **raw_format.options_for_files(files, options)
+                )
             except UserError as error:
                 if not other_flags or raw_format not in formats.BY_NAME.values():
                     raise
@@ -100,6 +107,8 @@ def _option_content(raw_format: RawFormat, name: str, value: object) -> object:
     """Returns what stands for an option in a prepared folder's name: for a tokenizer or a file, its content."""
     if isinstance(value, Tokenizer):
         return value.definition
+    if isinstance(value, ChatTemplate):
+        return value.fingerprint
     if name in raw_format.file_options and value:
         if is_url(str(value)):
             return url_identity(str(value))
@@ -124,7 +133,8 @@ def _folder_name(raw_format: RawFormat, path: str, files: list[str], settings: O
 def training_folder(raw_format: RawFormat, data: Mapping[str, Any], store: Path, checkpoint: Checkpoint) -> Path | None:
     """Returns the folder under ``store`` that a checkpoint was trained on, if ``data`` names the same raw files."""
     recorded = (model_info(checkpoint).get("config", {}).get("data") or {}).get("init_args", {})
-    if not all(_is_same_option(recorded.get(name), data.get(name)) for name in ("path", *raw_format.options)):
+    names = ["path", *(name for name in raw_format.options if name in recorded)]
+    if not all(_is_same_option(recorded.get(name), data.get(name)) for name in names):
         return None
     prepared_path = checkpoint.get("datamodule_hyper_parameters", {}).get("path")
     folder = store / Path(prepared_path).name if prepared_path else None

@@ -2,6 +2,7 @@
 
 import copy
 import pkgutil
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from ...core.errors import UserError, require
 from ...core.messages import warn
 from ...core.protocols import CompletesArguments, NamesRawData
 from ...core.raw_data import Options, RawFormat, ReadsRawFiles
-from ...core.run.checkpoint import Checkpoint
+from ...core.run.checkpoint import Checkpoint, model_info
 from ...core.run.config import flattened
 from ...core.run.folder import RunFolder
 from ...core.run.reading import read_checkpoint
@@ -39,9 +40,17 @@ class Resolution:
         options: The verb's options, with ``model`` and perhaps ``data``.
         run: The run folder, if the command has one.
         trained: The model of validate, test and predict; None for fit.
+        backed_up_config: Returns the config in the run's backup, which is empty if that has no checkpoint.
     """
 
-    def __init__(self, options: Namespace, run: RunFolder | None, trained: Trained | None) -> None:
+    def __init__(
+        self,
+        options: Namespace,
+        run: RunFolder | None,
+        trained: Trained | None,
+        backed_up_config: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        self._backed_up_config = backed_up_config
         self.options = options
         self.run = run
         self.trained = trained
@@ -107,6 +116,8 @@ class Resolution:
         for name in ("path", *self._raw_format.file_options) if self._raw_format else ():
             if self.data.get(name):
                 self.data[name] = portable_path(self.data[name])
+        if self._raw_format and self._raw_format.kept_options and self.has_raw_files:
+            self._keep_options(self._raw_format)
         as_typed = copy.deepcopy(self.model.as_dict())
         if self.options.get("shape_from_init"):
             self._take_shape()
@@ -115,6 +126,16 @@ class Resolution:
         # Both take values from a checkpoint, and the parser would construct any class that these name.
         taken = {name: value for name, value in self.model.as_dict().items() if value != as_typed.get(name)}
         require_safe("model", self.model_class, taken, "The checkpoint")
+
+    def _keep_options(self, raw_format: RawFormat) -> None:
+        """Has raw files prepared the way that they were when the run began, on this machine or another."""
+        checkpoint = self._own_checkpoint
+        config = model_info(checkpoint).get("config", {}) if checkpoint else self._backed_up_config()
+        began_with = (config.get("data") or {}).get("init_args") or checkpoint.get("datamodule_hyper_parameters", {})
+        if any(name in began_with for name in raw_format.options):
+            for name, earlier in raw_format.kept_options.items():
+                if name in self.data and self.data[name] is None:
+                    self.data[name] = began_with.get(name, earlier)
 
     def _take_shape(self) -> None:
         require(self.options.init_from, "This config takes its shape from --init_from. Give the model to start from.")

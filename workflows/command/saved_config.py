@@ -57,7 +57,8 @@ def _from_hyperparameters(checkpoint: Checkpoint) -> Config:
     config = {"model": {"class_path": model_class, "init_args": own_settings(checkpoint["hyper_parameters"])}}
     data = own_settings(checkpoint.get("datamodule_hyper_parameters", {}))
     for cls in our_classes("data"):
-        if data.keys() == inspect.signature(cls).parameters.keys():
+        # A class may have gained arguments since.
+        if len(data) > 1 and "data" not in config and data.keys() <= inspect.signature(cls).parameters.keys():
             config["data"] = {"class_path": class_path(cls), "init_args": data}
     return config
 

@@ -1,5 +1,6 @@
 """The report verb, which writes runs' curves and configs as one HTML page with no script and nothing to fetch."""
 
+import math
 import os
 import re
 from collections import defaultdict
@@ -32,6 +33,7 @@ _BASELINE = re.compile(r"_(majority|reverse|zero)(?=/\d+$)|(?<=/)(frequent|copy)
 #: The template has this near its top, and only a file that has it is overwritten.
 _REPORT_MARKER = b'content="litrig report"'
 _RESULTS_SHOWN = 4
+_SAMPLES_SHOWN = 6
 
 
 def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report.html") -> Path:
@@ -51,7 +53,7 @@ def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report.html") -> P
     page = template.substitute(
         title=escape(", ".join(names)),
         runs=_cards_html(names, found),
-        charts=_charts_html(found),
+        charts=_charts_html(found) + _samples_html(names, found),
         config=_differences_html(names, found) + _configs_html(names, found),
     )
     write_text(target, page)
@@ -68,12 +70,16 @@ class _Run:
         self.restarts: list[int] = []
         self.spikes: list[int] = []
         self.skipped: list[int] = []
+        #: What the model wrote at each validation, by step.
+        self.samples: dict[int, list[dict[str, str]]] = {}
         self.last_step = 0
         for row, _ in read_rows(self.folder.telemetry):
             self.last_step = row["step"]
             self.restarts += row.get("resumed_at", [])
             self.spikes += row.get("spike_at", [])
             self.skipped += row.get("skipped_at", [])
+            if isinstance(row.get("samples"), list):
+                self.samples[row["step"]] = row["samples"]
             for name, value in row.items():
                 if name not in _NOT_METRICS and not _NOT_DRAWN.search(name) and isinstance(value, int | float):
                     self.metrics[name].append(Point(row["step"], value))
@@ -157,6 +163,23 @@ def _charts_html(runs: list[_Run]) -> str:
     return "\n".join(
         f'<h2>{title}</h2><div class="charts">{"".join(charts)}</div>' for title, charts in sections.items() if charts
     )
+
+
+def _samples_html(names: list[str], runs: list[_Run]) -> str:
+    """Returns, for each prompt of each run, what was written for it, the latest first. It is "" if nothing was."""
+    blocks = []
+    for index, (name, run) in enumerate(zip(names, runs, strict=True)):
+        steps = list(run.samples)[::-1]
+        by_prompt: dict[str, list[str]] = defaultdict(list)
+        for step in steps[:: max(1, math.ceil(len(steps) / _SAMPLES_SHOWN))]:
+            for sample in run.samples[step]:
+                by_prompt[sample["prompt"]].append(f"<tr><th>step {step:,}<td><pre>{escape(sample['text'])}</pre>")
+        label = f'<b style="color: {color_of(index)}">{escape(name)}</b>' if len(runs) > 1 else ""
+        blocks += [
+            f'<div class="sample">{label}<pre>{escape(prompt)}</pre><table>{"".join(rows)}</table></div>'
+            for prompt, rows in by_prompt.items()
+        ]
+    return f"<h2>Samples</h2>{''.join(blocks)}" if blocks else ""
 
 
 def _differences_html(names: list[str], runs: list[_Run]) -> str:

@@ -19,6 +19,7 @@ from ...callbacks import (
     HubSync,
     Progress,
     Reseed,
+    Samples,
     Signals,
     StepValidation,
     Telemetry,
@@ -62,6 +63,7 @@ def trainer(
     heartbeat: Options = None,
     ema: Options = None,
     early_stopping: Options = None,
+    samples: Options = None,
     allow_changes: bool = False,
     init_from: StrPath | Trained | None = None,
     ckpt_path: StrPath | None = None,
@@ -81,6 +83,7 @@ def trainer(
         heartbeat: Arguments of :class:`~litrig.callbacks.Heartbeat`.
         ema: Arguments of :class:`~litrig.callbacks.EMA`, which is on when there is a decay.
         early_stopping: Arguments of :class:`~litrig.callbacks.EarlyStop`, which is on when there is a patience.
+        samples: Arguments of :class:`~litrig.callbacks.Samples`, which is on when there are prompts or held_out ones.
         allow_changes: Go on with other optimizer settings, or another division of the same global batch.
         init_from: A run, checkpoint, export or GPT-2 whose weights a new run starts from.
         ckpt_path: Go back to this checkpoint instead of going on from the last.
@@ -109,7 +112,7 @@ def trainer(
         return plain_trainer(package, trainer_class, **kwargs)
 
     saver = Checkpointing(run_dir, allow_changes=allow_changes, start_from=ckpt_path, **(checkpoint or {}))
-    sync = _sync(run_dir, backup or {}, hub or {})
+    sync = backup_sync(run_dir, backup or {}, hub or {})
     lock = RunLock(run)
     is_default_precision = kwargs.get("precision") is None and not _has(kwargs.get("plugins"), "Precision")
     has_length = kwargs.get("max_epochs") is not None
@@ -127,6 +130,7 @@ def trainer(
         EarlyStop(**early_stopping) if early_stopping and early_stopping.get("patience") is not None else None,
         RestartLog(run),
         *(RunConfig(run, dict(config or {})), Telemetry(run_dir), pulse),
+        Samples(**samples) if samples and (samples.get("prompts") or samples.get("held_out")) else None,
         WandbRun(run_dir, config=config, **wandb) if wandb and wandb.get("project") else None,
     ]
     theirs = _as_list(kwargs.get("callbacks"))
@@ -154,7 +158,7 @@ def trainer(
     return made
 
 
-def _sync(run_dir: StrPath, backup: Mapping[str, Any], hub: Mapping[str, Any]) -> BackupSync | HubSync | None:
+def backup_sync(run_dir: StrPath, backup: Mapping[str, Any], hub: Mapping[str, Any]) -> BackupSync | HubSync | None:
     """A url, or an empty repo_id, turns the repository off, whatever the environment says."""
     repo_id = hub.get("repo_id")
     if backup.get("url"):

@@ -14,15 +14,17 @@ from torch import Tensor
 
 from ...core.errors import UserError, first_line, require
 from ...core.files import atomic_file, read_json, write_json, write_text
-from ...core.protocols.trained import AddsExportFiles, ConvertsToTransformers
+from ...core.protocols.trained import AddsExportFiles, ConvertsToTransformers, ExplainsMissingLayout, ExportsPretrained
 from ...core.run.checkpoint import Checkpoint, ModelInfo, model_info, own_settings
 from ...core.run.classes import find_model_class
 from ...core.run.folder import FORMAT, RunFolder, check_format, shown
 from ...core.secrets import without_secrets
 from ...core.tokenizer import Tokenizer
-from .model_card import model_card
+from .model_card import Contents, model_card
 
 CONFIG = "config.json"
+#: Stands for config.json in the export of an adapter, which transformers would otherwise take for a whole model.
+ADAPTER_INFO = "litrig.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
 CARD = "README.md"
@@ -37,47 +39,76 @@ def is_export(folder: Path) -> bool:
     """Says whether the folder is an export. A run folder never is, even with an export's files in it."""
     if not folder.is_dir() or RunFolder(folder).identity.exists():
         return False
-    return (folder / WEIGHTS).exists() or "litrig" in read_json(folder / CONFIG)
+    return (folder / WEIGHTS).exists() or "litrig" in read_json(_config_file(folder))
+
+
+def _config_file(folder: Path) -> Path:
+    return folder / (ADAPTER_INFO if (folder / ADAPTER_INFO).exists() else CONFIG)
 
 
 def write_export(
-    checkpoint: Checkpoint, model_class: type | None, folder: Path, bf16: bool, metrics: dict[str, Any]
-) -> None:
+    checkpoint: Checkpoint,
+    model_class: type | None,
+    folder: Path,
+    bf16: bool,
+    metrics: dict[str, Any],
+    adapter: bool = False,
+) -> Contents:
     """Fills an empty folder. Without the ``model_class``, it writes the state dict as it is and adds no files."""
     state_dict = checkpoint["state_dict"]
     settings = own_settings(checkpoint.get("hyper_parameters", {}))
-    if "pretrained" in settings:
-        settings["pretrained"] = _without_folders(settings["pretrained"])
-    definition = model_info(checkpoint).get("tokenizer")
     bf16 = bf16 or any(weight.dtype == torch.bfloat16 for weight in state_dict.values())
+    if isinstance(model_class, ExportsPretrained):
+        count = model_class.write_pretrained(state_dict, settings, folder, adapter, bf16)
+        contents = Contents(count, "peft" if adapter else "transformers")
+        config = read_json(folder / CONFIG)
+        hashed = [path.name for path in sorted(folder.iterdir()) if path.is_file() and path.name != CONFIG]
+        settings["pretrained"] = _without_folders(settings["pretrained"])
+    else:
+        if "pretrained" in settings:
+            settings["pretrained"] = _without_folders(settings["pretrained"])
+        contents, config = _write_model(checkpoint, settings, model_class, folder, bf16)
+        hashed = [name for name in (WEIGHTS, TOKENIZER) if (folder / name).exists()]
+    info = _exported_info(checkpoint, settings, bf16, metrics)
+    info["files"] = {name: _sha256(folder / name) for name in hashed}
+    write_json(folder / (ADAPTER_INFO if adapter else CONFIG), config | {"litrig": info})
+    write_text(folder / CARD, model_card(info, model_class, contents))
+    # safetensors makes its files readable by the owner alone, whatever the umask.
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / CARD, path)
+    return contents
 
-    weights = state_dict
+
+def _write_model(
+    checkpoint: Checkpoint, settings: dict[str, Any], model_class: type | None, folder: Path, bf16: bool
+) -> tuple[Contents, dict[str, Any]]:
+    """Writes the weights, the tokenizer and what the class adds. Also returns transformers' part of config.json."""
+    weights = checkpoint["state_dict"]
+    contents = Contents(_count_weights(weights))
+    info = model_info(checkpoint)
+    definition = info.get("tokenizer")
     config: dict[str, Any] = {}
     added_files: dict[str, str | bytes] = {}
     if isinstance(model_class, ConvertsToTransformers):
-        converted = model_class.to_transformers(state_dict, settings, Tokenizer(definition) if definition else None)
-        if converted:
+        tokenizer = Tokenizer.stored(definition, info) if definition else None
+        if converted := model_class.to_transformers(weights, settings, tokenizer):
             weights = converted.weights
             config = converted.config | {"dtype": "bfloat16" if bf16 else "float32"}
             added_files.update(converted.files)
+            contents.library = "transformers"
+    if not config and isinstance(model_class, ExplainsMissingLayout):
+        contents.obstacle = model_class.why_not_transformers(settings)
     if isinstance(model_class, AddsExportFiles):
         added_files.update(model_class.export_files(settings))
-
     _write_added_files(added_files, folder)
     _write_weights(weights, folder / WEIGHTS, bf16)
     if definition:
         write_text(folder / TOKENIZER, definition)
-    info = _exported_info(checkpoint, settings, bf16, metrics)
-    info["files"] = {name: _sha256(folder / name) for name in (WEIGHTS, TOKENIZER) if (folder / name).exists()}
-    write_json(folder / CONFIG, config | {"litrig": info})
-    card = model_card(info, model_class, _count_weights(state_dict), opens_in_transformers=bool(config))
-    write_text(folder / CARD, card)
-    # safetensors makes its file readable by the owner alone, whatever the umask.
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)
+    return contents, config
 
 
 def _write_added_files(files: Mapping[str, str | bytes], folder: Path) -> None:
-    reserved = (CONFIG, WEIGHTS, TOKENIZER, CARD)
+    reserved = (CONFIG, ADAPTER_INFO, WEIGHTS, TOKENIZER, CARD)
     for name, content in files.items():
         require(
             Path(name).name == name and name not in ("", "..", *reserved),
@@ -150,10 +181,10 @@ def read_export(folder: Path, model_class: type | None = None) -> Checkpoint:
     ``model_class`` stands in for the class that the export names, if that one has not been imported.
     """
     try:
-        config = json.loads((folder / CONFIG).read_bytes())
+        config = json.loads(_config_file(folder).read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Cannot read {shown(folder / CONFIG)} ({first_line(error)}). Copy or export it again."
+            f"Cannot read {shown(_config_file(folder))} ({first_line(error)}). Copy or export it again."
         ) from error
     require(
         "litrig" in config,
@@ -164,15 +195,22 @@ def read_export(folder: Path, model_class: type | None = None) -> Checkpoint:
     for name, sha256 in info["files"].items():
         is_intact = (folder / name).exists() and _sha256(folder / name) == sha256
         require(is_intact, f"{shown(folder / name)} is missing or damaged. Copy or export it again.")
-    state_dict = load_file(folder / WEIGHTS)
-    if "model_type" in config:
+    if "model_type" not in config and WEIGHTS in info["files"]:
+        state_dict = load_file(folder / WEIGHTS)
+    else:
         converter = find_model_class(info["model_class"]) or model_class
-        if not isinstance(converter, ConvertsToTransformers):
+        if isinstance(converter, ExportsPretrained):
+            state_dict, changes = converter.read_pretrained(folder, info["settings"])
+            info["settings"] |= changes
+            arguments = (info["config"]["model"] or {}).get("init_args", {})
+            arguments.update({name: value for name, value in changes.items() if name in arguments})
+        elif isinstance(converter, ConvertsToTransformers):
+            state_dict = converter.from_transformers(load_file(folder / WEIGHTS), info["settings"])
+        else:
             raise UserError(
                 f"{shown(folder)} has its weights in transformers' layout, and only {info['model_class']} can convert "
                 "them back. In Python, import that class first."
             )
-        state_dict = converter.from_transformers(state_dict, info["settings"])
     if TOKENIZER in info["files"]:
         info["tokenizer"] = (folder / TOKENIZER).read_text(encoding="utf-8")
     return {

@@ -8,7 +8,8 @@ from lightning import LightningModule
 from ...core.errors import UserError, require
 from ...core.files import atomic_folder
 from ...core.messages import say
-from ...core.run.checkpoint import class_path, model_info
+from ...core.protocols.trained import ExportsPretrained
+from ...core.run.checkpoint import class_name, class_path, model_info
 from ...core.run.classes import find_model_class
 from ...core.run.folder import RunFolder, StrPath, shown
 from ...datamodules.prepare.sources import new_folder
@@ -25,6 +26,8 @@ def export(
     push: str | None = None,
     public: bool = False,
     model_class: type[LightningModule] | None = None,
+    adapter: bool = False,
+    pretrained: str | None = None,
 ) -> Path:
     """Writes a trained model as a folder that serves wherever a run does, and returns the folder.
 
@@ -36,10 +39,12 @@ def export(
         public: Make that repository public, if it is new.
         model_class: The module's class, for what it adds to an export. By default the class that the checkpoint
             names, if that is litrig's or has been imported.
+        adapter: For a fine-tuned model: write its LoRA adapter alone, for peft. By default it is merged into the base.
+        pretrained: For a fine-tuned model: where its base is now.
     """
     folder = new_folder(out)
     require(push or not public, "--public applies only with --push OWNER/REPO.")
-    trained = open_trained(run, model_class)
+    trained = open_trained(run, model_class, pretrained)
     checkpoint = trained.checkpoint
     if model_class:
         checkpoint.setdefault("litrig", {})["model_class"] = class_path(model_class)
@@ -53,11 +58,17 @@ def export(
             f"{named_class} has not been imported, so any files that it adds to an export are left out. "
             "For those, pass the class in Python: litrig.workflows.export(run, out, model_class=...)."
         )
-    hub = open_for_export(push, public, named_class) if push else None
+    require(
+        not adapter or isinstance(model_class, ExportsPretrained),
+        f"{trained.name} is a {class_name(named_class)}, which has no adapter. Leave --adapter out.",
+    )
+    hub = open_for_export(push, public, named_class, adapter) if push else None
     metrics = measurements_of(RunFolder(run), checkpoint)
     with atomic_folder(folder) as partial:
-        write_export(checkpoint, model_class, partial, bf16, metrics)
+        contents = write_export(checkpoint, model_class, partial, bf16, metrics, adapter)
     say(f"Wrote {shown(folder)}: {', '.join(sorted(path.name for path in folder.iterdir()))}.")
+    if contents.remark:
+        say(contents.remark)
     if "validate" not in metrics and "test" not in metrics:
         say("For metrics of a whole split in the card, run `litrig validate` or `litrig test` before the export.")
     if hub:

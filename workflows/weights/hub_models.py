@@ -1,6 +1,7 @@
 """Downloads and uploads exports, which on the Hub are at hf://OWNER/REPO."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from ...core.hub import HubFolder, is_repo_id, split_address
 from ...core.run.checkpoint import ModelInfo, class_name, model_info
 from ...core.stores.cache import cache_folder, keep
 from ...core.stores.errors import explained
-from .export_folder import CONFIG, TOKENIZER, WEIGHTS
+from .export_folder import ADAPTER_INFO, CONFIG
+
+_FILE_NAME = re.compile(r"\w[\w.-]*")
 
 
 def _export_info(config: bytes | None) -> ModelInfo:
@@ -18,23 +21,30 @@ def _export_info(config: bytes | None) -> ModelInfo:
     return model_info(json.loads(config)) if config and b'"litrig"' in config else {}
 
 
+def _read_config(hub: HubFolder, revision: str) -> tuple[str, bytes]:
+    """Returns the name and the content of the file that describes the repository's model, which may be empty."""
+    if config := hub.read(CONFIG, revision):
+        return CONFIG, config
+    return ADAPTER_INFO, hub.read(ADAPTER_INFO, revision) or b""
+
+
 def download_export(address: str) -> Path:
     """Downloads an export into the Hub client's cache, and returns its folder."""
     hub = HubFolder(*split_address(address))
     with explained(f"read {address}"):
         revision = hub.head().sha
-        config = hub.read(CONFIG, revision) or b""
+        config_name, config = _read_config(hub, revision)
         info = _export_info(config)
         require(info, f"{address} holds no export of litrig's. For a run's backup, add its name: {address}/RUN.")
         folder = cache_folder(config)
-        for name in (WEIGHTS, TOKENIZER):
-            if name in info["files"]:
-                keep(partial(hub.stream, name, revision), info["files"][name], folder, name, address)
-    write_text(folder / CONFIG, config.decode())
+        for name, sha256 in info["files"].items():
+            require(_FILE_NAME.fullmatch(name), f"{address} lists {name!r}, which is no file of an export.")
+            keep(partial(hub.stream, name, revision), sha256, folder, name, address)
+    write_text(folder / config_name, config.decode())
     return folder
 
 
-def open_for_export(repo_id: str, public: bool, model_class: str | None = None) -> HubFolder:
+def open_for_export(repo_id: str, public: bool, model_class: str | None = None, adapter: bool = False) -> HubFolder:
     """Creates the repository if it is new, and refuses one that holds another model.
 
     Call it before the export is written, so that a refusal leaves nothing to clear away.
@@ -44,9 +54,17 @@ def open_for_export(repo_id: str, public: bool, model_class: str | None = None) 
     with explained(f"write to {repo_id}"):
         hub.api.create_repo(repo_id, private=not public, exist_ok=True)
         hub.api.auth_check(repo_id, write=True)
-        config = hub.read(CONFIG, "main")
+        config_name, config = _read_config(hub, "main")
         info = _export_info(config)
-    require(info or not config, f"{repo_id} holds a model that is no export of litrig's. Push to another repository.")
+        holds_model = config or hub.read("adapter_config.json", "main")
+    require(
+        info or not holds_model, f"{repo_id} holds a model that is no export of litrig's. Push to another repository."
+    )
+    # transformers would put an adapter that it finds there on a model which has it merged in already.
+    require(
+        not info or adapter == (config_name == ADAPTER_INFO),
+        f"{repo_id} holds {'a whole model' if adapter else 'an adapter'}. Push to another repository.",
+    )
     if model_class and (existing := info.get("model_class")):
         require(existing == model_class, f"{repo_id} holds a {class_name(existing)}. Push to another repository.")
     return hub

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ...core.messages import figure
@@ -18,32 +19,53 @@ _HEADINGS = {
 }
 
 
-def model_card(info: ModelInfo, model_class: type | None, weight_count: int, opens_in_transformers: bool) -> str:
+@dataclass
+class Contents:
+    """What an export holds."""
+
+    weight_count: int
+    #: The library that opens it besides litrig: transformers or peft.
+    library: str | None = None
+    #: Why transformers does not, for a model of a kind that it might.
+    obstacle: str = ""
+
+    @property
+    def remark(self) -> str:
+        if self.library == "peft":
+            return "It is an adapter, which peft's `AutoPeftModelForCausalLM` opens together with its base."
+        if self.library:
+            return "It also opens in transformers' `AutoModelForCausalLM`."
+        return f"It does not open in transformers. {self.obstacle}" if self.obstacle else ""
+
+
+def model_card(info: ModelInfo, model_class: type | None, contents: Contents) -> str:
     """Returns the card's Markdown. ``info`` is the ``litrig`` part of the export's config.json."""
-    origin = info.get("started_from") or Origin(name=info["settings"].get("pretrained", ""), is_hub_model=False)
+    base = Origin(name=info["settings"].get("pretrained", ""), is_hub_model=False)
+    # Of a base in a folder, there is no revision.
+    base["is_hub_model"] = bool(contents.library and info["settings"].get("revision"))
+    origin = base if base["is_hub_model"] else info.get("started_from") or base
     precision = "bf16" if info["bf16"] else "full precision"
     paragraphs = [
-        _front_matter(origin, opens_in_transformers),
+        _front_matter(origin, contents.library),
         f"# {class_name(info['model_class'])}",
-        f"{weight_count:,} weights in {precision}, after {info['step']:,} training steps with litrig.",
+        f"{contents.weight_count:,} weights in {precision}, after {info['step']:,} training steps with litrig.",
     ]
     if origin["name"]:
         paragraphs.append(f"Training started from the weights of {_code(origin['name'])}, whose licence may apply.")
     paragraphs.append("\n".join(f"    {line}" for line in _usage_example(model_class).splitlines()))
-    if opens_in_transformers:
-        paragraphs.append("It also opens in transformers' `AutoModelForCausalLM`.")
+    if contents.remark:
+        paragraphs.append(contents.remark)
     paragraphs += ["## Metrics", *_metrics_section(info["metrics"], info["bf16"])]
     settings = [(_code(name), _code(value)) for name, value in info["settings"].items() if value is not None]
     paragraphs += ["## Settings", _table(("setting", "value"), settings)]
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _front_matter(origin: Origin, opens_in_transformers: bool) -> str:
+def _front_matter(origin: Origin, library: str | None) -> str:
     """Returns the YAML header that the Hub reads."""
-    if opens_in_transformers:
-        lines = ["library_name: transformers", "pipeline_tag: text-generation"]
-    else:
-        lines = ["library_name: litrig"]
+    lines = [f"library_name: {library or 'litrig'}"]
+    if library:
+        lines.append("pipeline_tag: text-generation")
     if origin["is_hub_model"]:
         lines.append(f"base_model: {json.dumps(origin['name'])}")
     return "\n".join(["---", *lines, "tags:", "- litrig", "---"])

@@ -68,7 +68,7 @@ class Trained:
         return self.name + step + (", averaged" if AVERAGED in self.checkpoint else "")
 
 
-def open_trained(run: StrPath, model_class: type | None = None) -> Trained:
+def open_trained(run: StrPath, model_class: type | None = None, pretrained: str | None = None) -> Trained:
     """Reads the weights and settings without building the model. :func:`load` explains the arguments."""
     is_fetched = is_remote(run)
     if is_fetched:
@@ -81,19 +81,26 @@ def open_trained(run: StrPath, model_class: type | None = None) -> Trained:
         path = find_checkpoint(path if is_fetched else run)
         checkpoint = read_checkpoint(path)
         use_averaged(checkpoint)
+    if pretrained:
+        settings = checkpoint.get("hyper_parameters", {})
+        require(settings.get("fingerprint"), f"{run} needs no base model. Leave --pretrained out.")
+        settings.update(pretrained=str(pretrained), revision=None)
     return Trained(str(run) if is_fetched else shown(path), checkpoint)
 
 
 def saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    definition = model_info(checkpoint).get("tokenizer")
-    return Tokenizer(definition) if definition else None
+    info = model_info(checkpoint)
+    definition = info.get("tokenizer")
+    return Tokenizer.stored(definition, info) if definition else None
 
 
 @overload
-def load(run: StrPath, model_class: type[Model]) -> Model: ...
+def load(run: StrPath, model_class: type[Model], pretrained: str | None = None) -> Model: ...
 @overload
-def load(run: StrPath, model_class: None = None) -> LightningModule: ...
-def load(run: StrPath, model_class: type[LightningModule] | None = None) -> LightningModule:
+def load(run: StrPath, model_class: None = None, pretrained: str | None = None) -> LightningModule: ...
+def load(
+    run: StrPath, model_class: type[LightningModule] | None = None, pretrained: str | None = None
+) -> LightningModule:
     """Returns a trained module, on the CPU and in eval mode, with its averaged weights if the run kept any.
 
     Args:
@@ -101,8 +108,9 @@ def load(run: StrPath, model_class: type[LightningModule] | None = None) -> Ligh
             hf://OWNER/REPO; or a backup, such as hf://OWNER/REPO/RUN or s3://BUCKET/RUN.
         model_class: The module's class. Needed only when it is not litrig's, has not been imported, and is not in
             the config.yaml of a local run folder. It also tells an editor the type of the result.
+        pretrained: For a fine-tuned model whose base has moved: its Hub name or folder now.
     """
-    trained = open_trained(run, model_class)
+    trained = open_trained(run, model_class, pretrained)
     say(f"Using {trained}.")
     checkpoint = trained.checkpoint
     model_class = model_class or _named_class(trained, run)
@@ -136,12 +144,12 @@ def _without_hidden_keys(model_class: type, arguments: dict[str, Any]) -> dict[s
     return {name: value for name, value in arguments.items() if name not in left_out}
 
 
-def load_for(task: str, run: StrPath, base_class: type[Model]) -> Model:
+def load_for(task: str, run: StrPath, base_class: type[Model], pretrained: str | None = None) -> Model:
     """Loads the model for an inference verb, on the GPU if there is one.
 
     A model that is no ``base_class`` is refused with "does not ``task``", and the verb that its class names.
     """
-    model = load(run)
+    model = load(run, pretrained=pretrained)
     if not isinstance(model, base_class):
         advice = f" Use: litrig {model.inference_verb}" if isinstance(model, NamesInferenceVerb) else ""
         raise UserError(f"{run} is a {type(model).__name__}, which does not {task}.{advice}")

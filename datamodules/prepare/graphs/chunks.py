@@ -106,7 +106,7 @@ class Chunker:
 
     def _encode_tail(self, tail: str) -> list[int]:
         """Returns a tail's tokens, or none if it is too long or spells a special token."""
-        tokens = self.tokenizer.encode(" " + tail).tolist() if len(tail) < _MAX_TAIL_CHARACTERS else []
+        tokens = self.tokenizer.encode(" " + tail, markers=True).tolist() if len(tail) < _MAX_TAIL_CHARACTERS else []
         return tokens if set(tokens).isdisjoint(self.tokenizer.special) else []
 
     def chunks(self, text: str, facts: Sequence[Fact], attached: set[Hashable], line: int = 1) -> Iterator[Chunk]:

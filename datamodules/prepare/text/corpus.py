@@ -4,74 +4,36 @@ The text is first spooled to disk. Its length then fixes where the splits begin,
 the training split alone, in constant memory and with one download.
 """
 
-import struct
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
-from tqdm import tqdm
 
 from ....core.errors import require, require_positive
 from ....core.files import atomic_folder
-from ....core.messages import say, warn
+from ....core.messages import say
 from ....core.run.folder import StrPath
 from ....core.tokenizer import Tokenizer
 from ...tokens.layouts import KIND
+from ..corpora import find_corpora, note_marker
 from ..sources import list_files, new_folder, text_encoding
-from ..splits import check_fractions
+from ..splits import Part, check_fractions, held_out_ends
 from ..token_folder import id_type, write_description
-from .documents import KINDS, is_text_file, read_pieces
+from .documents import KINDS, is_text_file
+from .spool import Piece, Spool, progress
 
 # BPE is trained on the start of the training split, up to both limits: one document may be of any size.
 BPE_DOCUMENTS = 100_000
 BPE_CHARACTERS = 256_000_000
 DEFAULT_BPE_SIZE = 4096
+#: Files that are all shorter than this are the documents of one corpus.
+_SMALLEST_CORPUS = 1000
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_PIECES = 4096
-#: Comes before each piece in the spool: its size in bytes, and whether it begins a document.
-_PIECE_HEADER = struct.Struct("<I?")
-
-
-class _Piece(NamedTuple):
-    split: str
-    text: str
-    begins_document: bool
-
-
-class _Spool:
-    """Keeps the corpus in a temporary file, and counts its documents and characters."""
-
-    def __init__(self, file: IO[bytes], track_alphabet: bool) -> None:
-        self._file = file
-        self.documents = 0
-        self.characters = 0
-        self.alphabet: set[str] | None = set() if track_alphabet else None
-
-    def add(self, text: str, begins_document: bool) -> None:
-        data = text.encode()
-        self._file.write(_PIECE_HEADER.pack(len(data), begins_document) + data)
-        self.documents += begins_document
-        self.characters += len(text)
-        if self.alphabet is not None:
-            self.alphabet.update(text)
-
-    def pieces(self, split_ends: dict[str, int]) -> Iterator[_Piece]:
-        """Reads the corpus from its start. A piece that crosses the end of a split is cut there."""
-        self._file.seek(0)
-        position = 0
-        while header := self._file.read(_PIECE_HEADER.size):
-            size, begins_document = _PIECE_HEADER.unpack(header)
-            rest = self._file.read(size).decode()
-            for split, end in split_ends.items():
-                if rest and position < end:
-                    text, rest = rest[: end - position], rest[end - position :]
-                    yield _Piece(split, text, begins_document)
-                    position += len(text)
-                    begins_document = False
 
 
 def prepare_text(
@@ -84,6 +46,8 @@ def prepare_text(
     max_documents: int | None = None,
     encoding: str = "utf-8",
     text_field: str = "text",
+    markers: bool = False,
+    text_rules: Literal[1, 2] = 2,
 ) -> dict[str, Any]:
     """Tokenizes text into a new folder that :class:`~litrig.datamodules.TokenFiles` reads. Returns its meta.json.
 
@@ -92,11 +56,13 @@ def prepare_text(
         out: The folder to make. It appears whole or not at all.
         tokenizer: char, bpe (trained on the training split), a tokenizer file or a Hub name.
         vocab_size: The most tokens that bpe may have; 4096 by default.
-        val_fraction: The share of the characters that is held out for validation, just before the test split.
-        test_fraction: The share of the characters that is held out for testing, at the very end.
+        val_fraction: The share of each file's characters that is held out for validation, just before the test split.
+        test_fraction: The share of each file's characters that is held out for testing, at its very end.
         max_documents: Stop after this many documents: text files, JSON lines or Parquet rows.
         encoding: The encoding of text and JSON Lines files.
         text_field: The JSON field or Parquet column that has the text.
+        markers: Read a control token's name in the text, such as <|endoftext|>, as that token.
+        text_rules: 1 holds out the end of the last file alone, reads markers, and picks the separator by its name.
     """
     folder = new_folder(out)
     check_fractions(val_fraction, test_fraction)
@@ -105,80 +71,59 @@ def prepare_text(
         require(tokenizer == "bpe", "--vocab_size applies only to --tokenizer bpe. Leave it out.")
         require(vocab_size > 256, "--vocab_size must be at least 257: the 256 bytes and a separator.")
     text_encoding(encoding)  # refuses an unknown one
-    files = list_files(inputs, is_text_file, KINDS)
+    require(text_rules in (1, 2), "--text_rules must be 1 or 2.")
+    corpora = (
+        find_corpora(inputs, is_text_file, KINDS) if text_rules == 2 else {"": list_files(inputs, is_text_file, KINDS)}
+    )
     if isinstance(tokenizer, str) and tokenizer not in ("char", "bpe"):
         tokenizer = Tokenizer.find(tokenizer)
 
     with atomic_folder(folder) as partial, tempfile.TemporaryFile(dir=partial) as spool_file:
-        spool = _Spool(spool_file, track_alphabet=tokenizer == "char")
-        _fill(spool, files, encoding, text_field, max_documents)
-        split_ends = _split_ends(spool.characters, val_fraction, test_fraction)
+        spool = Spool(spool_file, track_alphabet=tokenizer == "char")
+        sizes = spool.fill(corpora, encoding, text_field, max_documents)
+        if text_rules == 1 or max(map(sum, sizes.values())) < _SMALLEST_CORPUS:
+            sizes = {"": [spool.characters]}
+        parts = held_out_ends(sizes, val_fraction, test_fraction)
+        for split, fraction in {"train": 1, "val": val_fraction, "test": test_fraction}.items():
+            has_split = any(part.split == split for part in parts)
+            require(
+                has_split or not fraction, f"The text has {spool.characters} characters, too few for a {split} split."
+            )
         if spool.alphabet is not None:
             ids = {character: index for index, character in enumerate(sorted(spool.alphabet))}
-            tokenizer = Tokenizer.of_characters(ids, separator=spool.documents > 1)
+            tokenizer = Tokenizer.of_characters(ids, separator=spool.documents > 1 or markers)
         elif not isinstance(tokenizer, Tokenizer):
             say("Training the BPE tokenizer.")
-            tokenizer = Tokenizer.train_bpe(_bpe_sample(spool, split_ends), vocab_size or DEFAULT_BPE_SIZE)
-        tokens = _write_tokens(spool, split_ends, tokenizer, partial)
-        return write_description(
-            partial, KIND, tokenizer, documents=spool.documents, characters=spool.characters, tokens=tokens
-        )
+            tokenizer = Tokenizer.train_bpe(_bpe_sample(spool, parts), vocab_size or DEFAULT_BPE_SIZE)
+        usage = {} if text_rules == 1 else {"separator": tokenizer.separator, "markers": markers}
+        tokenizer = Tokenizer.stored(tokenizer.definition, usage)
+        counts = _write_tokens(spool, parts, tokenizer, partial)
+        contents = {"documents": spool.documents, "characters": spool.characters, **tokenizer.usage}
+        contents["tokens"] = dict(sum(counts.values(), Counter()))
+        if (stretches := sum(part.split == "train" for part in parts)) > 1:
+            contents["stretches"] = stretches
+        if len(counts) > 1:
+            contents["corpora"] = {name: dict(by_split) for name, by_split in counts.items()}
+        return write_description(partial, KIND, tokenizer, **contents)
 
 
-def _progress(label: str, total: int | None = None) -> tqdm:
-    return tqdm(desc=label, total=total, unit=" chars", unit_scale=True, leave=False, delay=1, disable=None)
+def _bpe_sample(spool: Spool, parts: list[Part]) -> Iterator[str]:
+    """Yields the start of each corpus's training text. The corpora share the limits equally."""
+    corpus_count = len({part.corpus for part in parts})
+    documents: Counter[str] = Counter()
+    characters: Counter[str] = Counter()
+    for piece in spool.pieces(parts):
+        corpus = piece.part.corpus
+        documents[corpus] += piece.begins_document
+        if documents[corpus] > BPE_DOCUMENTS / corpus_count or characters[corpus] >= BPE_CHARACTERS / corpus_count:
+            if corpus == parts[-1].corpus:
+                return
+        elif piece.part.split == "train":
+            characters[corpus] += len(piece.text)
+            yield piece.text
 
 
-def _fill(spool: _Spool, files: list[str], encoding: str, text_field: str, max_documents: int | None) -> None:
-    """Reads the files into the spool, and warns about the empty ones."""
-    empty = []
-    with _progress("Reading") as bar:
-        for number, name in enumerate(files, start=1):
-            if spool.documents == max_documents:
-                break
-            bar.set_postfix_str(f"file {number} of {len(files)}", refresh=False)
-            before = spool.characters
-            for piece, begins_document in read_pieces(name, encoding, text_field):
-                if begins_document and spool.documents == max_documents:
-                    break
-                spool.add(piece, begins_document)
-                bar.update(len(piece))
-            if spool.characters == before:
-                empty.append(name)
-    names = ", ".join(empty[:5]) + (f" and {len(empty) - 5} more" if len(empty) > 5 else "")
-    require(spool.characters, f"{names} {'is' if len(empty) == 1 else 'are'} empty. Give a file with text in it.")
-    if empty:
-        warn(f"Skipped, because empty: {names}.")
-
-
-def _split_ends(characters: int, val_fraction: float, test_fraction: float) -> dict[str, int]:
-    """Returns the character at which each split ends. A split with a fraction of 0 is left out."""
-    fractions = {"train": 1 - val_fraction - test_fraction, "val": val_fraction, "test": test_fraction}
-    ends = {}
-    start = 0
-    cumulative = 0.0
-    for split, fraction in fractions.items():
-        if fraction:
-            cumulative += fraction
-            # Rounding lets the fractions add up to exactly 1.
-            ends[split] = int(round(cumulative, 9) * characters)
-            require(ends[split] > start, f"The text has {characters} characters, too few for a {split} split.")
-            start = ends[split]
-    return ends
-
-
-def _bpe_sample(spool: _Spool, split_ends: dict[str, int]) -> Iterator[str]:
-    documents = 0
-    characters = 0
-    for piece in spool.pieces(split_ends):
-        documents += piece.begins_document
-        if piece.split != "train" or documents > BPE_DOCUMENTS or characters >= BPE_CHARACTERS:
-            return
-        characters += len(piece.text)
-        yield piece.text
-
-
-def _batches(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
+def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     """Groups pieces, so that the tokenizer can work in parallel within bounded memory."""
     batch = []
     characters = 0
@@ -193,21 +138,27 @@ def _batches(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
         yield batch
 
 
-def _write_tokens(spool: _Spool, split_ends: dict[str, int], tokenizer: Tokenizer, folder: Path) -> dict[str, int]:
-    """Writes SPLIT.bin for each split, and returns their token counts."""
-    counts: Counter[str] = Counter()
+def _write_tokens(spool: Spool, parts: list[Part], tokenizer: Tokenizer, folder: Path) -> dict[str, Counter[str]]:
+    """Writes SPLIT.bin for each split, and returns the token counts by corpus and split."""
+    counts: dict[str, Counter[str]] = {part.corpus: Counter() for part in parts}
     needs_newline = tokenizer.separator is None and spool.documents > 1
     separator_ids = tokenizer.encode("\n") if needs_newline else [tokenizer.separator]
-    with _progress("Tokenizing", spool.characters) as bar:
-        for split, pieces in groupby(spool.pieces(split_ends), key=lambda piece: piece.split):
-            with (folder / f"{split}.bin").open("wb") as file:
-                for batch in _batches(pieces):
-                    encoded = tokenizer.encode_all([piece.text for piece in batch])
-                    for piece, ids in zip(batch, encoded, strict=True):
-                        is_first_piece = not counts
-                        if piece.begins_document and not is_first_piece:
-                            ids = np.concatenate([separator_ids, ids])
-                        file.write(ids.astype(id_type(tokenizer)).tobytes())
-                        counts[split] += len(ids)
-                        bar.update(len(piece.text))
-    return dict(counts)
+    latest_parts: dict[str, Part] = {}
+    marker = None
+    with progress("Tokenizing", spool.characters) as bar, ExitStack() as stack:
+        splits = {part.split for part in parts}
+        files = {split: stack.enter_context((folder / f"{split}.bin").open("wb")) for split in splits}
+        for batch in _batches(spool.pieces(parts)):
+            for piece, ids in zip(batch, tokenizer.encode_all([piece.text for piece in batch]), strict=True):
+                corpus, split, _ = piece.part
+                follows_other_text = latest_parts.get(split, piece.part) != piece.part
+                if follows_other_text or (piece.begins_document and latest_parts):
+                    ids = np.concatenate([separator_ids, ids])
+                latest_parts[split] = piece.part
+                files[split].write(ids.astype(id_type(tokenizer)).tobytes())
+                counts[corpus][split] += len(ids)
+                marker = marker or tokenizer.marker_in(piece.text)
+                bar.update(len(piece.text))
+    if marker and not tokenizer.markers:
+        note_marker(marker)
+    return counts

@@ -1,0 +1,1 @@
+"""Reads prepared examples, and packs them into batches."""

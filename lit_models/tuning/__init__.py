@@ -1,0 +1,1 @@
+"""What fine-tuning a pretrained model takes: its network, and the way in which it is exported."""
