@@ -109,20 +109,21 @@ class GPT(CausalLM):
 
     @classmethod
     def why_not_transformers(cls, settings: Mapping[str, Any]) -> str:
-        """Returns what keeps the model out of transformers, or "" if nothing does."""
-        if cls is not GPT:
-            return f"{cls.__name__} may have other layers than a GPT, or compute something else with the same ones."
+        """Returns which settings keep the model out of transformers, or "" if none does."""
         extras = [name for name, plain in _WITHOUT_EXTRAS.items() if settings.get(name, plain) != plain]
-        if settings["form"] == "modern" and settings["bias"]:
+        if settings.get("form") == "modern" and settings.get("bias"):
             extras.append("bias")
-        return f"No architecture there has the {settings['form']} form with {' or '.join(extras)}." if extras else ""
+        return (
+            f"No architecture there has the {settings.get('form')} form with {' or '.join(extras)}." if extras else ""
+        )
 
     @classmethod
     def to_transformers(
         cls, state_dict: Mapping[str, Tensor], settings: Mapping[str, Any], tokenizer: Tokenizer | None
     ) -> TransformersModel | None:
         """Returns the gpt2 form as transformers' GPT-2, and the modern one as its Apertus."""
-        if cls.why_not_transformers(settings):
+        # A subclass may have other layers, or compute something else with the same ones.
+        if cls is not GPT or cls.why_not_transformers(settings):
             return None
         separator = tokenizer.separator if tokenizer else None
         rows = len(state_dict["net.embedding.weight"])

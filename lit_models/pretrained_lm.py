@@ -158,7 +158,8 @@ class PretrainedLM(CausalLM):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         is_scored, logits, targets = self._scored(batch)
         losses = token_losses(logits, targets)[None]
-        self.split_metrics.update(losses, logits, targets, batch.get("bytes"))
+        # A row for each token, so that how the examples were batched does not enter the sum's rounding.
+        self.split_metrics.update(losses.T, logits.transpose(0, 1), targets.T, batch.get("bytes"))
         if self.corpus_losses is not None and "corpus" in batch:
             self.corpus_losses.update(losses, targets != IGNORE, batch["corpus"].expand_as(is_scored)[is_scored][None])
 

@@ -1,7 +1,10 @@
 """Turns WebNLG into chats: triples in, sentence out."""
 
 import json
+import random
 from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def chats(folder):
@@ -16,3 +19,7 @@ def chats(folder):
 def write(path, messages):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in messages), encoding="utf-8")
+
+
+def drawn(folder, count, seed):
+    return random.Random(seed).sample(list(chats(folder)), count)

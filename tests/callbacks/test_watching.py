@@ -131,6 +131,7 @@ def test_wandb_keeps_one_run_across_restarts(tokens, tmp_path):
     env = {**os.environ, "WANDB_API_KEY": key, "PYTHONPATH": str(Path(__file__).parents[2])}
     env |= {f"WANDB_{name}_DIR": str(tmp_path / "wandb-home") for name in ("CONFIG", "CACHE", "DATA")}
     wandb = ["--wandb.project=plays", "--wandb.entity=us", "--wandb.name=bard", "--wandb.tags=[tiny, test]"]
+    wandb += ["--samples.prompts=the king", "--samples.max_new_tokens=5"]
     command = [sys.executable, "-m", "litrig.cli", *map(str, gpt_args(tokens, "run", *wandb))]
     assert subprocess.run([*command, signal_at("on_train_batch_end", 4)], env=env).returncode == 143
     assert subprocess.run(command, env=env).returncode == 0
@@ -159,6 +160,9 @@ def test_wandb_keeps_one_run_across_restarts(tokens, tmp_path):
     assert any("litrig.lit_models.GPT" in item.value_json for r in written for item in r.config.update)
     rows = [{item.key or item.nested_key[0]: item.value_json for item in r.history.item} for r in written]
     assert [int(row["trainer/global_step"]) for row in rows if "train/loss" in row] == list(range(1, 13))
+    tables = [json.loads(path.read_text())["data"] for path in Path("run/wandb").rglob("samples*.table.json")]
+    samples = [[row["step"], *row["samples"][0].values()] for row in telemetry("run") if "samples" in row]
+    assert samples and sorted(row for table in tables for row in table) == samples
     assert not [path for path in Path("run").rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
 
 

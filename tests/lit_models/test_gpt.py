@@ -115,6 +115,17 @@ def test_ids_of_a_padded_vocabulary_are_never_drawn():
         model.generate("aéb")
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_text_is_handed_on_as_it_is_written_in_whole_characters(seed):
+    model = random_gpt(vocab_size=257)
+    model.tokenizer = Tokenizer.train_bpe(["a"], 257)  # random bytes are seldom a character
+    passes, pieces = [], []
+    model.net.register_forward_hook(lambda *_: passes.append(len(pieces)))
+    text = model.generate("né", 30, seed=seed, on_text=pieces.append)
+    assert "".join(pieces) == text == model.generate("né", 30, seed=seed)
+    assert passes[:30] == list(range(30))
+
+
 @pytest.mark.parametrize("settings", FORMS[:2])
 def test_activation_checkpointing_gives_the_same_gradients(settings):
     batch, gradients = {"input_ids": torch.randint(23, (2, 12)), "targets": torch.randint(23, (2, 12))}, []

@@ -14,6 +14,7 @@ from litrig.datamodules import ExampleFiles
 from litrig.datamodules.prepare import prepare_chats
 from litrig.lit_models import PretrainedLM
 from tests.inputs import synthetic_text
+from tests.processes import Command
 from tests.projects import assert_same_weights, history, last_checkpoint, signal_at
 from tests.tiny_models import CHATML, synthetic_chats, tiny_model, write_chats
 
@@ -235,3 +236,33 @@ def test_models_that_are_refused():
 def test_data_of_another_template_is_refused(litrig):
     prepare_chats(write_chats(), "data", tiny_model("other", template="!" + CHATML))
     assert "another chat template" in litrig(*fit_args("run", "--data.path=data"), status=2)
+
+
+@pytest.mark.slow
+def test_four_bits_on_two_ranks_and_compiled_blocks(litrig):
+    command = Command(fit_args("ranks", "--model.method=qlora", "--trainer.devices=2", "--data.batch_size=4"), "log")
+    assert command.wait() == 0, command.text
+    litrig(*fit_args("alone", "--model.method=qlora"))
+    litrig(*fit_args("plain"))
+    litrig(*fit_args("compiled", "--model.compile=true"))
+    for pair in (("ranks", "alone"), ("compiled", "plain")):
+        first, second = ([loss for _, loss in history(run, "train/loss")] for run in pair)
+        assert first == pytest.approx(second, rel=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["lora", "qlora", "full"])
+def test_on_a_gpu_it_resumes_exactly_and_exports(litrig, method):
+    options = [
+        f"--model.method={method}",
+        "--trainer.accelerator=gpu",
+        "--trainer.devices=1",
+        "--trainer.deterministic=true",
+    ]
+    litrig(*fit_args("whole", *options))
+    litrig(*fit_args("run", *options, signal_at("on_after_backward", 1)), status=143)
+    litrig(*fit_args("run", *options))
+    assert_same_weights("whole", "run")
+    litrig("export", "run", "--out=export")
+    exported = workflows.validate("export", data={"path": "chats.jsonl"})
+    assert exported["val/loss"] == pytest.approx(workflows.validate("run")["val/loss"], rel=0.02)

@@ -41,6 +41,29 @@ def test_a_gpt2_form_export_opens_in_transformers(litrig, extra):
     assert workflows.generate("export", TEXT, seed=0) == workflows.generate("run", TEXT, seed=0)
 
 
+@pytest.mark.parametrize("extra", [[], ["--model.vocab_multiple=64", "--model.inner=24"]])
+def test_a_modern_export_opens_in_transformers(litrig, tokens, extra):
+    litrig(*gpt_args(tokens, "run", "--model.form=modern", "--model.ngram_order=1", "--model.layers=2", *extra))
+    assert "also opens in transformers" in litrig("export", "run", "--out=export")
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained("export", output_loading_info=True)
+    ids, ours = transformers.AutoTokenizer.from_pretrained("export")(TEXT, return_tensors="pt"), workflows.load("run")
+    assert not any(report.values())
+    assert all(block.attention.out.weight.any() for block in ours.net.blocks)  # they begin at zero
+    torch.testing.assert_close(theirs(ids["input_ids"]).logits, ours(ids["input_ids"]), atol=1e-5, rtol=0)
+    torch.testing.assert_close(workflows.load("export").state_dict(), ours.state_dict(), rtol=0, atol=0)
+    drawn = theirs.generate(ids["input_ids"][:, :1], max_new_tokens=9, do_sample=True, num_return_sequences=20)
+    assert drawn.max() < ours.tokenizer.vocab_size
+
+
+def test_an_export_says_what_keeps_it_out_of_transformers(litrig, tokens):
+    litrig(*gpt_args(tokens, "run", "--model.form=modern", "--model.ngram_order=2", "--model.bias=true", steps=1))
+    reason = "It does not open in transformers. No architecture there has the modern form with ngram_order or bias."
+    assert reason in litrig("export", "run", "--out=export")
+    assert reason in Path("export/README.md").read_text()
+    assert "has no adapter" in litrig("export", "run", "--out=other", "--adapter", status=2)
+    assert "has no chat template" in litrig("generate", "run", "--chat=a", status=2)
+
+
 def test_bf16_damage_and_overwriting(litrig, tokens):
     litrig(*gpt_args(tokens, "run"))
     full, half = workflows.export("run", "full"), workflows.export("run", "half", bf16=True)

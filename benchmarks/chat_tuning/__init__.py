@@ -1,0 +1,1 @@
+"""Fine-tunes SmolLM2 on WebNLG: against TRL, and under kills."""
