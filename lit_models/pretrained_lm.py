@@ -1,10 +1,12 @@
 """Fine-tunes any causal language model that transformers has."""
 
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require, require_positive
@@ -12,6 +14,7 @@ from ..core.files import digest, read_json
 from ..core.language.chat import ChatTemplate, Message, TokenPrompt
 from ..core.language.model_files import ModelFiles
 from ..core.lightning_internals import datamodule_of
+from ..core.messages import say, warn
 from ..core.protocols import HasChatTemplate
 from ..core.run.checkpoint import Checkpoint
 from ..core.tokenizer import IGNORE
@@ -102,12 +105,18 @@ class PretrainedLM(CausalLM):
         )
         config = read_json(files.folder / "config.json")
         if data.get("context") and (longest := config.get("max_position_embeddings") or config.get("n_positions")):
+            if data["context"] > longest:
+                rank_zero_only(say)(f"The model sees at most {longest:,} tokens, so that is the context.")
             data["context"] = min(data["context"], longest)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         needed = self._data_settings().get("context", 0)
         require(needed <= self.context, f"--data.context {needed} is more than the model's {self.context} positions.")
+        if stage == "fit" and self.hparams["method"] == "full" and self.hparams["dtype"] in ("bfloat16", "float16"):
+            rank_zero_only(warn)(
+                "Weights in half precision lose most small updates. Prefer --trainer.precision bf16-mixed."
+            )
         data = datamodule_of(self.trainer)
         data_template = data.chat_template if isinstance(data, HasChatTemplate) else None
         require(
@@ -235,6 +244,12 @@ class PretrainedLM(CausalLM):
         """A merged model is its own base."""
         if adapter_config := read_json(folder / layouts.ADAPTER_CONFIG):
             return layouts.read_adapter(folder), {"pretrained": adapter_config["base_model_name_or_path"]}
+        parameters = inspect.signature(cls).parameters
+        require(
+            {"pretrained", "method"} <= parameters.keys()
+            or any(one.kind is one.VAR_KEYWORD for one in parameters.values()),
+            f"{cls.__name__} takes no other base. Open the merged model as PretrainedLM(FOLDER), or export the adapter.",
+        )
         changes = {"pretrained": str(folder), "method": "full", "revision": None, "fingerprint": None}
         base = load_base(ModelFiles.find(str(folder)), "full", "auto")
         return base.state_dict(prefix=layouts.PREFIX), changes

@@ -21,6 +21,8 @@ _GUARD = "\ufdd0"
 #: These stand around an answer, to show where the template puts it.
 _OPEN, _CLOSE = "\ufdd1", "\ufdd2"
 _RESERVED = re.compile(f"[{_GUARD}{_OPEN}{_CLOSE}]")
+#: In an answer these are meant as tokens, where the tokenizer has them. They end no turn.
+_THINKING = ("<think>", "</think>")
 #: Some templates write today's date, which would give a run that resumes tomorrow other data.
 _DATE_FIELDS = {"Y": "2024", "y": "24", "m": "12", "b": "Dec", "B": "December", "d": "10", "a": "Tue", "A": "Tuesday"}
 _FIXED_DATE = (
@@ -57,6 +59,8 @@ class Encoded(NamedTuple):
     ids: np.ndarray
     #: For each token, whether it is of an answer or is its end token.
     scored: np.ndarray
+    #: Whether the template has kept every message. Some drop a system message, or an earlier answer's reasoning.
+    is_whole: bool
 
 
 def is_answer(message: Message) -> bool:
@@ -94,6 +98,8 @@ class ChatTemplate:
         from transformers import AutoTokenizer
 
         files = ModelFiles.find(name, revision)
+        has_files = files.commit or any(files.folder.glob("*token*")) or any(files.folder.glob("vocab*"))
+        require(has_files, f"{name} has no tokenizer files. Give a transformers model; of a run, give its export.")
         with loading(name):
             auto: Any = AutoTokenizer.from_pretrained(**files.arguments)
             require(len(auto) > len(auto.all_special_ids), f"{name} has no tokenizer files.")
@@ -111,6 +117,7 @@ class ChatTemplate:
         messages = self._guarded(messages, markers)
         text = self._render(messages)
         spans = self._answer_spans(messages, text)
+        is_whole = all(message["content"].strip() in text for message in messages)
         # Whatever follows is scored nowhere. Without an end token, the model would never learn to stop.
         end_token = self._end_token.match(text, spans[-1][1])
         text = text[: end_token.end()] if end_token else text[: spans[-1][1]] + self.auto.eos_token
@@ -120,7 +127,7 @@ class ChatTemplate:
             end_token = self._end_token.match(text, end)
             scored |= (ends > start) & (starts < (end_token.end() if end_token else end))
         scored[0] = False  # nothing predicts it
-        return Encoded(ids, scored)
+        return Encoded(ids, scored, is_whole)
 
     def encode_prompt(self, messages: Sequence[Message], markers: bool = False) -> list[int]:
         """Returns the tokens after which the model writes the next answer."""
@@ -129,14 +136,14 @@ class ChatTemplate:
     @cached_property
     def end_ids(self) -> set[int]:
         """The tokens that end an answer. Some templates end the last one otherwise than those before it."""
-        ids, scored = self.encode([Message(role=role, content="a") for role in ("user", "assistant") * 2])
+        ids, scored, _ = self.encode([Message(role=role, content="a") for role in ("user", "assistant") * 2])
         last_scored = ids[scored & ~np.append(scored[1:], False)].tolist()
         return {index for index in last_scored if index in self._control} | {self.tokenizer.separator or 0}
 
-    def marker_in(self, text: str) -> str | None:
-        """Returns the name of a control token that stands in the text, if any does."""
-        found = self._control_name.search(text)
-        return found[0] if found else None
+    def marker_in(self, message: Message) -> str | None:
+        """Returns the name of a control token that stands in the message and is read as text, if any does."""
+        names = self._control_name.findall(message["content"])
+        return next((name for name in names if not _is_meant(name, message)), None)
 
     @cached_property
     def _control(self) -> dict[int, str]:
@@ -157,11 +164,21 @@ class ChatTemplate:
         return re.compile(rf"\s*(?:{self._control_name.pattern})")
 
     def _guarded(self, messages: Sequence[Message], markers: bool) -> list[Message]:
-        def guarded(text: str) -> str:
-            text = _RESERVED.sub("\ufffd", text)
-            return text if markers else self._control_name.sub(lambda name: _GUARD.join(name[0]), text)
+        def guarded(message: Message) -> str:
+            has_text = isinstance(message, dict) and all(
+                isinstance(message.get(key), str) for key in ("role", "content")
+            )
+            require(has_text, "Each message must be a dict with a role and a content, both of them text.")
+            text = _RESERVED.sub("\ufffd", message["content"].encode(errors="replace").decode())
+            if markers:
+                return text
+            return self._control_name.sub(
+                lambda name: name[0] if _is_meant(name[0], message) else _GUARD.join(name[0]), text
+            )
 
-        return [message | {"content": guarded(message["content"])} for message in messages]
+        return [
+            {**message, "content": content} for message, content in zip(messages, map(guarded, messages), strict=True)
+        ]
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         turns = [{"role": message["role"], "content": message["content"]} for message in messages]
@@ -180,7 +197,10 @@ class ChatTemplate:
         """What the template writes to ask for an answer."""
         question = [Message(role="user", content="a")]
         plain, asking = self._render(question), self._render(question, add_generation_prompt=True)
-        return asking.removeprefix(plain) if asking.startswith(plain) else ""
+        header = asking.removeprefix(plain) if asking.startswith(plain) else ""
+        # Some open a thinking block for the model there, and write none before a given answer.
+        answered = self._render([*question, Message(role="assistant", content="a")])
+        return header if header in answered else header.partition(_THINKING[0])[0]
 
     def _answer_spans(self, messages: Sequence[Message], text: str) -> list[tuple[int, int]]:
         """Returns where each answer starts and ends in the rendered text.
@@ -241,6 +261,10 @@ class ChatTemplate:
             ids = self.tokenizer.spelled(text[start:end].replace(_GUARD, "")) if is_users_text else [index]
             tokens += [(one, start, end) for one in ids]
         return np.array(tokens, dtype=np.int64).reshape(-1, 3).T
+
+
+def _is_meant(marker: str, message: Message) -> bool:
+    return marker in _THINKING and message["role"] == "assistant"
 
 
 def _marked(message: Message, opening: str) -> Message:

@@ -13,10 +13,10 @@ from .sources import as_names, list_files, plain_name
 #: With more names than this, the files are the documents of one corpus.
 MAX_CORPORA = 32
 #: Matches a shard's number, as in web-00012-of-00128 or web_007.
-_SHARD_NUMBER = re.compile(r"[._ -]*(?<!\d)(\d+-of-\d+|0\d\d+|\d{5,})$")
+_SHARD_NUMBER = re.compile(r"[._ -]*(?<!\d)(\d+-of-\d+(-[0-9a-f]+)?|0\d\d+|\d{5,})$")
 _SPLIT_NAMES = SPLIT_WORDS | {"dev": "val", "eval": "val"}
-#: Matches a split's word at either end of a name, as in train_sft or wiki.valid.
-_SPLIT_WORD = re.compile(rf"^({'|'.join(_SPLIT_NAMES)})(?:[._ -]+|$)|[._ -]+({'|'.join(_SPLIT_NAMES)})$", re.IGNORECASE)
+#: Matches a split's word in a name, as in train_sft, wiki.valid or testset.
+_SPLIT_WORD = re.compile(rf"(?:^|[._ -]+)({'|'.join(_SPLIT_NAMES)})(?:set|data)?(?![^\W_])", re.IGNORECASE)
 
 
 def find_corpora(
@@ -29,10 +29,11 @@ def find_corpora(
 def find_split_corpora(
     inputs: StrPath | Sequence[StrPath], wanted: Callable[[str], bool], kinds: str
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Also returns the split of the files whose names or folders say it, if they name both train and another."""
+    """Also returns the split of the files whose names or folders say it, if some are held out and some not."""
     labels = _labelled_files(inputs, wanted, kinds)
     named = {file: split for file, parts in labels.items() if (split := _split_named(parts))}
-    if "train" not in named.values() or len(set(named.values())) < 2:
+    splits = {named.get(file, "train") for file in labels}
+    if "train" not in splits or len(splits) < 2:
         return _grouped(labels), {}
     # In train/a.jsonl the corpus is a. In a/train.jsonl and in a_train.jsonl too.
     plain = {file: [name for part in parts if (name := _SPLIT_WORD.sub("", part))] for file, parts in labels.items()}
@@ -76,7 +77,7 @@ def _path_parts(file: str) -> list[str]:
 
 
 def _split_named(parts: Sequence[str]) -> str | None:
-    words = [found[1] or found[2] for part in parts if (found := _SPLIT_WORD.search(part))]
+    words = [found[1] for part in parts if (found := _SPLIT_WORD.search(part))]
     return _SPLIT_NAMES[words[-1].lower()] if words else None
 
 

@@ -21,6 +21,7 @@ def load_base(files: ModelFiles, method: str, dtype: str) -> Any:
         not (files.folder / "adapter_config.json").exists(),
         f"{files.name} holds an adapter. Give its base as --model.pretrained, or a model with the adapter merged in.",
     )
+    require((files.folder / "config.json").exists(), f"{files.name} has no config.json. Of a run, give its export.")
     quantizer = (read_json(files.folder / "config.json").get("quantization_config") or {}).get("quant_method")
     require(
         quantizer is None or (quantizer == "bitsandbytes" and method != "full"),

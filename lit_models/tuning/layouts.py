@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ...core.errors import require
 from ...core.files import read_json, write_json
 from ...core.language.chat import ChatTemplate
 from ...core.pretrained import quiet_transformers
@@ -30,7 +31,10 @@ def write_model(
     bf16: bool,
 ) -> int:
     """Puts the trained weights into the base, saves the whole or the adapter, and returns the weights' number."""
-    if getattr(base, "is_quantized", False) and not adapter:
+    others = [name for name in state_dict if not name.startswith(PREFIX)]
+    require(not others, f"{', '.join(others[:3])} would be lost, since transformers and peft have no place for them.")
+    is_quantized = getattr(base, "is_quantized", False)
+    if is_quantized and not adapter:
         # The adapter has learnt beside the rounded weights, so it is merged into those, and not into the original.
         with quiet_transformers():
             base = base.dequantize()
@@ -50,6 +54,8 @@ def write_model(
         if model is not base:
             _untie_adapted_layers(base)
             model = model.merge_and_unload()
+        if is_quantized:
+            _restore_transposed_layers(model)
         model.to(torch.bfloat16 if bf16 else torch.float32).save_pretrained(folder)
     _add_end_tokens(folder / "generation_config.json", template.end_ids)
     return model.num_parameters()
@@ -62,6 +68,17 @@ def _untie_adapted_layers(base: Any) -> None:
     for layer in adapted:
         layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
         base.config.tie_word_embeddings = False
+
+
+def _restore_transposed_layers(model: Any) -> None:
+    """Quantizing has made linear layers of GPT-2's ``Conv1D``, whose files hold the weights the other way round."""
+    from transformers.pytorch_utils import Conv1D
+
+    with torch.device("meta"):
+        original = type(model)(model.config)
+    for name, layer in original.named_modules():
+        if isinstance(layer, Conv1D) and isinstance(own := model.get_submodule(name), torch.nn.Linear):
+            own.weight = torch.nn.Parameter(own.weight.detach().T.contiguous())
 
 
 def _add_end_tokens(path: Path, end_ids: set[int]) -> None:

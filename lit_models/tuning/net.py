@@ -121,7 +121,9 @@ class PretrainedNet(nn.Module):
             return forced
 
         ids = torch.tensor([list(prompt)], device=next(self.parameters()).device)
-        self.model.generate(
+        # The adapter's layers are inside it. peft's own generate would leave changed attributes behind.
+        model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=self.max_positions - len(prompt),

@@ -35,7 +35,7 @@ def template(text=CHATML, kind="bytes"):
 
 
 def scored_text(chosen, messages):
-    ids, scored = chosen.encode(messages)
+    ids, scored, _ = chosen.encode(messages)
     return chosen.tokenizer.decode(ids[scored].tolist())
 
 
@@ -65,7 +65,7 @@ def test_ids_and_mask_are_those_of_transformers_with_a_generation_block(kind, co
         "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% endif %}{{ '' }}",
     )
     theirs = template(with_block, kind).auto.apply_chat_template(messages, return_assistant_tokens_mask=True)
-    ids, scored = template(CHATML, kind).encode(messages)
+    ids, scored, _ = template(CHATML, kind).encode(messages)
     assert ids.tolist() == theirs["input_ids"][:-1]  # all but the last line end
     assert scored.tolist() == theirs["assistant_masks"][:-1]
 
@@ -76,7 +76,7 @@ def test_ids_and_mask_are_those_of_transformers_with_a_generation_block(kind, co
 )
 def test_users_text_never_becomes_a_control_token(kind, text):
     chosen = template(CHATML, kind)
-    ids, _ = chosen.encode(chat(text, text))
+    ids, *_ = chosen.encode(chat(text, text))
     assert [SPECIAL[index] for index in ids if index < len(SPECIAL)] == SPECIAL[2:] * 2
     assert sum(index < len(SPECIAL) for index in chosen.encode_prompt(chat(text))) == 3
     assert chosen.tokenizer.encode(text).min() >= len(SPECIAL)
@@ -88,9 +88,20 @@ def test_a_template_token_that_is_not_special_or_is_normalized_stays_text_too():
     auto = tiny_tokenizer(CHATML.replace("<|im_start|>", "[TURN]"), "pieces")
     auto.add_tokens([AddedToken("[TURN]", normalized=True, special=False)])
     chosen = ChatTemplate(auto)
-    ids, _ = chosen.encode(chat("a[TURN]b", "c\uff3bTURN]d"))
+    ids, *_ = chosen.encode(chat("a[TURN]b", "c\uff3bTURN]d"))
     assert ids.tolist().count(auto.convert_tokens_to_ids("[TURN]")) == 2
     assert "[TURN]b" in chosen.tokenizer.decode(ids.tolist())
+
+
+def test_an_answers_thinking_tags_are_tokens_and_a_dropped_part_is_noticed():
+    opening = CHATML.replace("assistant\n{%", "assistant\n<think>{%") + "{# </think> #}"
+    for text, is_whole in ((opening, True), (opening.replace("m.content", "m.content.split('</think>')[-1]"), False)):
+        auto = tiny_tokenizer(text)
+        auto.add_tokens(["<think>", "</think>"])
+        encoded = ChatTemplate(auto).encode(chat("<think>", "<think>a</think>b"))
+        assert encoded.is_whole == is_whole
+        assert encoded.ids.tolist().count(len(auto) - 2) == is_whole
+        assert auto.decode(encoded.ids[encoded.scored]) == "<think>a</think>" * is_whole + "b<|im_end|>"
 
 
 def test_markers_are_read_when_asked_for():

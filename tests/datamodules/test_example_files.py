@@ -3,10 +3,12 @@ import gzip
 import json
 from collections import Counter
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,12 +62,15 @@ WRITERS = {
     "a.json.gz": lambda rows, path: Path(path).write_bytes(gzip.compress(json.dumps(rows).encode())),
     "pandas.csv": lambda rows, path: pd.DataFrame(rows).to_csv(path),
     "untidy.CSV": untidy_csv,
+    "numpy.csv": lambda rows, path: pa.Table.from_pylist(rows).to_pandas().to_csv(path),
     "a.parquet": lambda rows, path: pd.DataFrame(rows).to_parquet(path),
 }
 
 
-@pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("shape", SHAPES)
+# NumPy prints a list inside a message as a call of array, which is refused.
+@pytest.mark.parametrize(
+    ("shape", "name"), [pair for pair in product(SHAPES, WRITERS) if pair != ("turns", "numpy.csv")]
+)
 def test_every_shape_in_every_format_gives_the_same_examples(shape, name):
     WRITERS[name]([SHAPES[shape](*pair) for pair in PAIRS], name)
     expected = [f"<|im_start|>user\n{q}<|im_end|>\n<|im_start|>assistant\n{a}<|im_end|>" for q, a in PAIRS]
@@ -85,6 +90,16 @@ def test_a_system_field_history_and_an_answer_that_is_only_context():
     assert scored == ["a<|im_end|>4<|im_end|>", "c<|im_end|>"]
 
 
+def test_answers_that_look_like_something_else_and_fields_that_are_ignored(capsys):
+    answers = ["[]", '[{"from": "Paris", "value": 3}]', "0"]
+    rows = [{"question": "q", "passage": "p", "system_prompt": "s", "answer": text, "hint": "h"} for text in answers]
+    WRITERS["a.jsonl"]([*rows, {"prompt": "", "completion": "a"}], "a.jsonl")
+    opening = "<|im_start|>system\ns<|im_end|>\n<|im_start|>user\nq\n\np<|im_end|>\n<|im_start|>assistant\n"
+    assert texts(prepared("a.jsonl", val_fraction=1), "val") == [f"{opening}{text}<|im_end|>" for text in answers]
+    printed = capsys.readouterr().err
+    assert "Ignored the fields 'hint'." in printed and "no answer: Line 7 of" in printed
+
+
 GOOD = json.dumps(SHAPES["completion"]("q", "a")) + "\n"
 
 
@@ -98,7 +113,7 @@ GOOD = json.dumps(SHAPES["completion"]("q", "a")) + "\n"
         ("a.jsonl", '{"messages": [{"role": "tool", "content": "a"}]}', "has tools"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "content is not text"),
         ("a.jsonl", '{"messages": "hello"}', "no list of objects"),
-        ("a.jsonl", '{"prompt": "", "completion": "a"}', "an answer and no question"),
+        ("a.jsonl", '{"text": "q", "output": "a"}', "has text and output"),
         ("a.json", f"[\n{GOOD},\n3]", "Item 2 of .* no object"),
         ("a.json", f"[\n{GOOD},\n{GOOD}{GOOD}]", "Line 5 of .* is not JSON"),
         ("a.csv", "prompt,completion\nq,a\nq,a,b\n", "Line 3 .* more than 2 cells"),
@@ -123,7 +138,7 @@ def test_chats_with_no_answer_or_too_long_are_counted(capsys):
     data = prepared(write_chats(chats=chats), val_fraction=0, context=100)
     assert len(data.train_dataloader().dataset) == 3
     printed = capsys.readouterr().err
-    assert "Left out 1 record with no answer: Line 2 of" in printed
+    assert "Left out 1 record with no question or no answer: Line 2 of" in printed
     assert "Left out 1 of 4 train examples as too long for context 100: line 4 of chats.jsonl" in printed
     assert "assistant\n⟦" in printed and "<|im_end|>⟧" in printed
     needed = int(printed.partition("The longest needs ")[2].partition(".")[0])
@@ -149,7 +164,12 @@ def test_answers_to_one_question_stay_in_one_split():
 
 @pytest.mark.parametrize(
     ("train", "held_out"),
-    [("train.jsonl", "test.jsonl"), ("train/a.jsonl", "test/a.jsonl"), ("a_train-00000-of-00001.json", "a_test.json")],
+    [
+        ("train.jsonl", "test.jsonl"),
+        ("train/a.jsonl", "test/a.jsonl"),
+        ("a_train-00000-of-00001-ab12.json", "a_test.json"),
+        ("chats.jsonl", "testset_v2.jsonl"),
+    ],
 )
 def test_files_that_are_named_as_splits_keep_them(capsys, train, held_out):
     write_chats(f"in/{train}")

@@ -112,14 +112,18 @@ def test_the_other_methods_resume_exactly(litrig, method):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [[], ["--model.method=qlora"], ["--model.method=full"], ["--model.targets=[lm_head, q_proj]"]],
-    ids=["lora", "qlora", "full", "tied head"],
+    ("architecture", "option"),
+    [
+        *[("llama", f"method={method}") for method in ("lora", "qlora", "full")],
+        ("llama", "targets=[lm_head, q_proj]"),
+        ("gpt2", "method=qlora"),
+    ],
 )
-def test_a_merged_export_opens_in_transformers_and_in_litrig(litrig, options):
+def test_a_merged_export_opens_in_transformers_and_in_litrig(litrig, architecture, option):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    litrig(*fit_args("run", *options))
+    tiny_model(architecture=architecture)
+    litrig(*fit_args("run", f"--model.{option}"))
     trained, expected = workflows.load("run"), workflows.validate("run")
     assert not torch.allclose(trained(IDS), AutoModelForCausalLM.from_pretrained("tiny")(IDS).logits, atol=0.01)
     litrig("export", "run", "--out=export")
@@ -198,6 +202,20 @@ def test_chats_and_text_in_one_run_each_with_a_loss(litrig):
     is_talk = rows["index"] >= len(rows) - 4
     for name, own in (("val/loss", rows), ("val/loss/book", rows[~is_talk]), ("val/loss/talk", rows[is_talk])):
         assert metrics[name] == pytest.approx((own["loss"] * own["tokens"]).sum() / own["tokens"].sum(), rel=1e-5)
+
+
+class WithAHead(PretrainedLM):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.extra = torch.nn.Linear(2, 2)
+
+
+def test_a_subclass_resumes_and_its_own_weights_are_not_lost_in_an_export(litrig):
+    assert "WARNING" not in litrig(
+        *fit_args("run", f"--model={__name__}.WithAHead", "--model.pretrained=tiny", "--trainer.val_check_interval=1")
+    )
+    assert "extra.weight" in workflows.load("run").state_dict()
+    assert "extra.weight, extra.bias would be lost" in litrig("export", "run", "--out=export", status=2)
 
 
 def test_token_files_serve_too(litrig):

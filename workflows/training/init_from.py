@@ -100,6 +100,10 @@ class InitFrom(Callback):
             saved = {**default_settings(type(pl_module)), **saved}
         for name in _architecture_settings(pl_module):
             require(
+                name != "fingerprint" or saved.get(name) in (None, pl_module.hparams[name]),
+                f"{source.name} needs its own base, {saved.get('pretrained')}; this one has another fingerprint.",
+            )
+            require(
                 saved.get(name, pl_module.hparams[name]) == pl_module.hparams[name],
                 f"{source.name} was trained with --model.{name} {saved.get(name)}, not {pl_module.hparams[name]}. "
                 "Its weights would fit and mean something else, so give the same value.",

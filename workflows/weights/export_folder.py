@@ -188,7 +188,8 @@ def read_export(folder: Path, model_class: type | None = None) -> Checkpoint:
         ) from error
     require(
         "litrig" in config,
-        f"{shown(folder)} is no export of litrig's. To train on from a transformers GPT-2, give it to --init_from.",
+        f"{shown(folder)} is no export of litrig's. To train on from a transformers model, give it to "
+        "--model.pretrained under --config lm-lora, or a GPT-2 to --init_from.",
     )
     info = model_info(config)
     check_format(info["format"], shown(folder))
@@ -209,7 +210,7 @@ def read_export(folder: Path, model_class: type | None = None) -> Checkpoint:
         else:
             raise UserError(
                 f"{shown(folder)} has its weights in transformers' layout, and only {info['model_class']} can convert "
-                "them back. In Python, import that class first."
+                "them back. On the command line, give `--model MODULE.CLASS`. In Python, import that class first."
             )
     if TOKENIZER in info["files"]:
         info["tokenizer"] = (folder / TOKENIZER).read_text(encoding="utf-8")

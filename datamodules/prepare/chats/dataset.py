@@ -45,14 +45,27 @@ def prepare_chats(
         tokenizer: The pretrained model whose tokenizer and chat template to use: a Hub name or a folder.
         revision: That model's branch, tag or commit on the Hub.
         val_fraction: The share of each corpus that is held out for validation, unless files are named as that split.
+            With 1, all of the data is that split.
         test_fraction: The same for testing.
         encoding: The encoding of text, JSON and CSV files.
         markers: Read a control token's name in the data, such as <|im_end|>, as that token.
     """
     folder = new_folder(out)
-    check_fractions(val_fraction, test_fraction)
+    fractions = {"val": val_fraction, "test": test_fraction}
+    only_split = next((split for split, share in fractions.items() if share == 1), None)
+    if not only_split:
+        check_fractions(val_fraction, test_fraction)
     text_encoding(encoding)  # refuses an unknown one
     corpora, named_splits = find_split_corpora(inputs, is_chat_file, KINDS)
+    if only_split:
+        named_splits = {name: only_split for names in corpora.values() for name in names}
+    elif held_out := [
+        f"{PurePosixPath(plain_name(name)).name} ({split})" for name, split in named_splits.items() if split != "train"
+    ]:
+        say(f"Held out, as their names or folders say: {_listed(held_out)}.")
+    fractions = {
+        split: 0 if only_split or split in named_splits.values() else share for split, share in fractions.items()
+    }
     template = tokenizer if isinstance(tokenizer, ChatTemplate) else ChatTemplate.load(str(tokenizer), revision)
     with atomic_folder(folder) as partial:
         with ExitStack() as stack:
@@ -63,8 +76,6 @@ def prepare_chats(
                 for name in names:
                     writer.add_file(name, corpus, named_splits.get(name, "train"), encoding)
         writer.report()
-        fractions = {"val": val_fraction, "test": test_fraction}
-        fractions = {split: 0 if split in named_splits.values() else share for split, share in fractions.items()}
         table = divide(np.frombuffer(writer.table, EXAMPLE).copy(), np.array(writer.keys).reshape(-1, 2), fractions)
         table.tofile(partial / TABLE)
         by_split = {split: rows for number, split in enumerate(SPLITS) if len(rows := table[table["split"] == number])}
@@ -86,6 +97,11 @@ def prepare_chats(
         )
 
 
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _PLACES_SHOWN
+    return ", ".join(names[:_PLACES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
 class _Writer:
     """Appends each example's tokens to the files, and keeps its row of the table."""
 
@@ -104,6 +120,8 @@ class _Writer:
         self._marker: str | None = None
         self._faults: list[str] = []
         self._without_answer: list[str] = []
+        self._shortened: list[str] = []
+        self._ignored: set[str] = set()
 
     def add_file(self, name: str, corpus: int, split: str, encoding: str) -> None:
         source = {"name": PurePosixPath(plain_name(name)).name, "unit": "Line"}
@@ -123,20 +141,23 @@ class _Writer:
         try:
             if isinstance(record.value, UserError):
                 raise record.value
-            content = understand(record.value)
+            content = understand(record.value, self._ignored)
             if isinstance(content, str) and content:
                 self._add_text([content], record.number)
             elif isinstance(content, list) and any(map(is_answer, content)):
-                self._add_chat(content, record.number)
+                self._add_chat(content, record.number, where)
             else:
                 self._without_answer.append(where)
         except UserError as error:
             self._faults.append(f"{where}: {error}")
             require(len(self._faults) < _PLACES_SHOWN, "\n".join([*self._faults, "There may be more."]))
 
-    def _add_chat(self, messages: list[Message], number: int) -> None:
-        self._note_markers(message["content"] for message in messages)
-        self._add([self._template.encode(messages, self._markers)], number, chat_keys(messages))
+    def _add_chat(self, messages: list[Message], number: int, where: str) -> None:
+        self._marker = self._marker or next(filter(None, map(self._template.marker_in, messages)), None)
+        encoded = self._template.encode(messages, self._markers)
+        self._add([(encoded.ids, encoded.scored)], number, chat_keys(messages))
+        if not encoded.is_whole:
+            self._shortened.append(where)
 
     def _add_text(self, pieces: Iterable[str], number: int) -> None:
         tokenizer = self._template.tokenizer
@@ -144,15 +165,12 @@ class _Writer:
         def encoded() -> Iterator[np.ndarray]:
             piece = None
             for piece in pieces:
-                self._note_markers([piece])
+                self._marker = self._marker or tokenizer.marker_in(piece)
                 yield tokenizer.encode(piece, self._markers)
             if piece is not None:
                 yield np.array([tokenizer.separator])
 
         self._add(((ids, np.ones(len(ids), dtype=bool)) for ids in encoded()), number, None)
-
-    def _note_markers(self, texts: Iterable[str]) -> None:
-        self._marker = self._marker or next(filter(None, map(self._template.marker_in, texts)), None)
 
     def _add(self, parts: Iterable[tuple[np.ndarray, np.ndarray]], number: int, keys: tuple[int, int] | None) -> None:
         """Writes one example from its ids and their marks. A text has no ``keys``."""
@@ -171,10 +189,11 @@ class _Writer:
     def report(self) -> None:
         require(not self._faults, "\n".join(self._faults))
         if places := self._without_answer:
-            more = f" and {len(places) - _PLACES_SHOWN:,} more" if len(places) > _PLACES_SHOWN else ""
-            warn(
-                f"Left out {counted(len(places), 'record')} with no answer: {', '.join(places[:_PLACES_SHOWN])}{more}."
-            )
+            warn(f"Left out {counted(len(places), 'record')} with no question or no answer: {_listed(places)}.")
+        if places := self._shortened:
+            warn(f"The template drops or changes a message in {counted(len(places), 'chat')}: {_listed(places)}.")
+        if self._ignored:
+            say(f"Ignored the fields {_listed(sorted(map(repr, self._ignored)))}.")
         require(self.table, "The data has no example. Give chats that have an answer, or text.")
         if self._marker and not self._markers:
             note_marker(self._marker)
