@@ -248,7 +248,7 @@ class PretrainedLM(CausalLM):
         require(
             {"pretrained", "method"} <= parameters.keys()
             or any(one.kind is one.VAR_KEYWORD for one in parameters.values()),
-            f"{cls.__name__} takes no other base. Open the merged model as PretrainedLM(FOLDER), or export the adapter.",
+            f"{cls.__name__} takes no other base. Open the export as PretrainedLM(FOLDER), or export the adapter.",
         )
         changes = {"pretrained": str(folder), "method": "full", "revision": None, "fingerprint": None}
         base = load_base(ModelFiles.find(str(folder)), "full", "auto")

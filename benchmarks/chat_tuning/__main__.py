@@ -44,7 +44,7 @@ def held_out_loss(chats, adapter=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("webnlg", type=Path, help="Text2KGBench's DBpedia-WebNLG, as train/*.jsonl and test/*.jsonl")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--held_out", type=int, default=100)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
@@ -53,6 +53,9 @@ def main():
     print(f"Before: {held_out_loss(held_out):.4f}", flush=True)
     results = {name: [] for name in TRAINERS}
     with tempfile.TemporaryDirectory() as scratch:
+        # Whichever came first would otherwise pay for late imports and for the first touch of its memory.
+        for name in ("litrig", "TRL"):
+            TRAINERS[name](drawn(options.webnlg / "train", BATCH_SIZE, 0), 0, Path(scratch, f"{name}-warm-up"))
         for seed in range(1, options.seeds + 1):
             chats = drawn(options.webnlg / "train", options.steps * BATCH_SIZE, seed)
             for name, train in TRAINERS.items():
