@@ -51,6 +51,7 @@ class PretrainedLM(CausalLM):
     usage_example = 'litrig generate FOLDER --chat "Hello"'
     # The fingerprint says whether it is the same base, wherever that now lies.
     free_settings = (*CausalLM.free_settings, "pretrained", "revision", "fingerprint")
+    omits_frozen_weights = True
     net: PretrainedNet
 
     def __init__(
@@ -100,14 +101,14 @@ class PretrainedLM(CausalLM):
             model["revision"] = saved.get("revision")
         files = _find(model["pretrained"], model.get("revision"))
         model.update(pretrained=files.name, revision=files.commit)
-        data.update(
-            {name: value for name, value in {"tokenizer": files.name, "revision": files.commit}.items() if name in data}
-        )
+        for name, value in (("tokenizer", files.name), ("revision", files.commit)):
+            if name in data:
+                data[name] = value
         config = read_json(files.folder / "config.json")
-        if data.get("context") and (longest := config.get("max_position_embeddings") or config.get("n_positions")):
-            if data["context"] > longest:
-                rank_zero_only(say)(f"The model sees at most {longest:,} tokens, so that is the context.")
-            data["context"] = min(data["context"], longest)
+        longest = config.get("max_position_embeddings") or config.get("n_positions")
+        if longest and (data.get("context") or 0) > longest:
+            rank_zero_only(say)(f"The model sees at most {longest:,} tokens, so that is the context.")
+            data["context"] = longest
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -44,8 +44,8 @@ def held_out_loss(chats, adapter=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("webnlg", type=Path, help="Text2KGBench's DBpedia-WebNLG, as train/*.jsonl and test/*.jsonl")
-    parser.add_argument("--steps", type=int, default=25)
-    parser.add_argument("--held_out", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--held_out", type=int, default=80)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     quiet()

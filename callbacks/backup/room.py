@@ -7,6 +7,7 @@ from lightning import Trainer
 
 from ...core.lightning_internals import find_callback
 from ...core.messages import duration, say, warn
+from ...core.protocols import OmitsFrozenWeights
 from ...core.run.folder import RunFolder
 from ...core.stores.store import Store
 from ..checkpointing import Checkpointing
@@ -25,9 +26,11 @@ def checkpoint_size(trainer: Trainer, run: RunFolder) -> int:
     states = [
         value for optimizer in trainer.optimizers for state in optimizer.state.values() for value in state.values()
     ]
-    # A model may keep its frozen weights out of the state dict, and a tied weight is stored once.
-    saved = {id(value): value for value in module.state_dict(keep_vars=True).values()}
-    tensors = [value for value in (*saved.values(), *states) if isinstance(value, torch.Tensor)]
+    # Not the state dict, which a sharded model's ranks may only ask for together.
+    saved = [*module.parameters(), *module.buffers()]
+    if isinstance(module, OmitsFrozenWeights) and module.omits_frozen_weights:
+        saved = [weight for weight in saved if weight.requires_grad]
+    tensors = [value for value in (*saved, *states) if isinstance(value, torch.Tensor)]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
 
 

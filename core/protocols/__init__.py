@@ -123,6 +123,12 @@ class WritesSamples(Protocol):
 
 
 @runtime_checkable
+class OmitsFrozenWeights(Protocol):
+    #: Whether the state dict has only the weights that are trained.
+    omits_frozen_weights: bool
+
+
+@runtime_checkable
 class HasFreeSettings(Protocol):
     #: The hyperparameters that may differ between the start of a run and its resume.
     free_settings: Sequence[str]

@@ -74,12 +74,13 @@ def test_a_packed_batch_has_the_loss_and_gradient_of_its_examples_alone(architec
 
 def test_a_checkpoint_holds_only_what_is_trained(litrig):
     tiny_model(shape={"hidden_size": 256, "intermediate_size": 1024})
-    litrig(*fit_args("run", "--samples.held_out=0", "--trainer.max_steps=1"))
+    printed = litrig(*fit_args("run", "--samples.held_out=0", "--trainer.max_steps=5", "--backup.url=store"))
     checkpoint = last_checkpoint("run")
     assert all(".lora_" in name for name in checkpoint["state_dict"])
     adapter = sum(weight.nbytes for weight in checkpoint["state_dict"].values())
     allowed = 4 * adapter + Path("tiny/tokenizer.json").stat().st_size
     assert Path("run/checkpoints/last.ckpt").stat().st_size < allowed < Path("tiny/model.safetensors").stat().st_size
+    assert f"3 checkpoints of {3 * adapter / 1e6:.1f} MB" in printed
     module = workflows.load("run")
     with pytest.raises(RuntimeError, match=r"Missing key.*lora_A"):
         module.load_state_dict(dict(list(checkpoint["state_dict"].items())[1:]))

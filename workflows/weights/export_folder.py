@@ -194,7 +194,9 @@ def read_export(folder: Path, model_class: type | None = None) -> Checkpoint:
     info = model_info(config)
     check_format(info["format"], shown(folder))
     for name, sha256 in info["files"].items():
-        is_intact = (folder / name).exists() and _sha256(folder / name) == sha256
+        # People edit the settings that transformers and peft keep beside the weights.
+        may_differ = name != TOKENIZER and not name.endswith(".safetensors")
+        is_intact = (folder / name).exists() and (may_differ or _sha256(folder / name) == sha256)
         require(is_intact, f"{shown(folder / name)} is missing or damaged. Copy or export it again.")
     if "model_type" not in config and WEIGHTS in info["files"]:
         state_dict = load_file(folder / WEIGHTS)

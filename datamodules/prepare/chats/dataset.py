@@ -51,21 +51,9 @@ def prepare_chats(
         markers: Read a control token's name in the data, such as <|im_end|>, as that token.
     """
     folder = new_folder(out)
-    fractions = {"val": val_fraction, "test": test_fraction}
-    only_split = next((split for split, share in fractions.items() if share == 1), None)
-    if not only_split:
-        check_fractions(val_fraction, test_fraction)
     text_encoding(encoding)  # refuses an unknown one
     corpora, named_splits = find_split_corpora(inputs, is_chat_file, KINDS)
-    if only_split:
-        named_splits = {name: only_split for names in corpora.values() for name in names}
-    elif held_out := [
-        f"{PurePosixPath(plain_name(name)).name} ({split})" for name, split in named_splits.items() if split != "train"
-    ]:
-        say(f"Held out, as their names or folders say: {_listed(held_out)}.")
-    fractions = {
-        split: 0 if only_split or split in named_splits.values() else share for split, share in fractions.items()
-    }
+    named_splits, fractions = _settle_splits(corpora, named_splits, {"val": val_fraction, "test": test_fraction})
     template = tokenizer if isinstance(tokenizer, ChatTemplate) else ChatTemplate.load(str(tokenizer), revision)
     with atomic_folder(folder) as partial:
         with ExitStack() as stack:
@@ -97,6 +85,23 @@ def prepare_chats(
         )
 
 
+def _settle_splits(
+    corpora: dict[str, list[str]], named: dict[str, str], fractions: dict[str, float]
+) -> tuple[dict[str, str], dict[str, float]]:
+    """Returns the splits that whole files are in, and the shares that are still to be taken from the training files."""
+    for split, share in fractions.items():
+        if share == 1:
+            return {file: split for files in corpora.values() for file in files}, dict.fromkeys(fractions, 0.0)
+    check_fractions(fractions["val"], fractions["test"])
+    if held_out := [f"{_file_name(file)} ({split})" for file, split in named.items() if split != "train"]:
+        say(f"Held out, as their names or folders say: {_listed(held_out)}.")
+    return named, {split: 0.0 if split in named.values() else share for split, share in fractions.items()}
+
+
+def _file_name(source: str) -> str:
+    return PurePosixPath(plain_name(source)).name
+
+
 def _listed(names: Sequence[str]) -> str:
     more = len(names) - _PLACES_SHOWN
     return ", ".join(names[:_PLACES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
@@ -117,6 +122,8 @@ class _Writer:
         #: For each file, its name and what its examples' numbers count.
         self.sources: list[dict[str, str]] = []
         self._written = 0
+        #: The source, the corpus and the split of the file that is being read.
+        self._place = (0, 0, 0)
         self._marker: str | None = None
         self._faults: list[str] = []
         self._without_answer: list[str] = []
@@ -124,7 +131,7 @@ class _Writer:
         self._ignored: set[str] = set()
 
     def add_file(self, name: str, corpus: int, split: str, encoding: str) -> None:
-        source = {"name": PurePosixPath(plain_name(name)).name, "unit": "Line"}
+        source = {"name": _file_name(name), "unit": "Line"}
         self.sources.append(source)
         self._place = (len(self.sources) - 1, corpus, SPLITS.index(split))
         rows_before = len(self.keys)
@@ -180,9 +187,8 @@ class _Writer:
             self._scored.write(scored.tobytes())
             self._written += len(ids)
         if self._written > start:
-            self.table += np.array(
-                (start, self._written - start, number, *self._place, keys is None), EXAMPLE
-            ).tobytes()
+            row = (start, self._written - start, number, *self._place, keys is None)
+            self.table += np.array(row, EXAMPLE).tobytes()
             self.keys.extend(keys or (0, 0))
             self._bar.update()
 

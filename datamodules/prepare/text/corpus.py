@@ -20,7 +20,7 @@ from ....core.run.folder import StrPath
 from ....core.tokenizer import Tokenizer
 from ...tokens.layouts import KIND
 from ..corpora import find_corpora, note_marker
-from ..sources import list_files, new_folder, text_encoding
+from ..sources import as_names, list_files, new_folder, text_encoding
 from ..splits import Part, check_fractions, held_out_ends
 from ..token_folder import id_type, write_description
 from .documents import KINDS, is_text_file
@@ -30,7 +30,7 @@ from .spool import Piece, Spool, progress
 BPE_DOCUMENTS = 100_000
 BPE_CHARACTERS = 256_000_000
 DEFAULT_BPE_SIZE = 4096
-#: Files that are all shorter than this are the documents of one corpus.
+#: A folder's files that are all shorter than this are the documents of one corpus.
 _SMALLEST_CORPUS = 1000
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_PIECES = 4096
@@ -81,7 +81,8 @@ def prepare_text(
     with atomic_folder(folder) as partial, tempfile.TemporaryFile(dir=partial) as spool_file:
         spool = Spool(spool_file, track_alphabet=tokenizer == "char")
         sizes = spool.fill(corpora, encoding, text_field, max_documents)
-        if text_rules == 1 or max(map(sum, sizes.values())) < _SMALLEST_CORPUS:
+        is_one_corpus = len(as_names(inputs)) == 1 and max(map(sum, sizes.values())) < _SMALLEST_CORPUS
+        if text_rules == 1 or is_one_corpus:
             sizes = {"": [spool.characters]}
         parts = held_out_ends(sizes, val_fraction, test_fraction)
         for split, fraction in {"train": 1, "val": val_fraction, "test": test_fraction}.items():
