@@ -73,7 +73,7 @@ def build_parser() -> Parser:
     add_prepare(verbs)
     for name, summary in LIGHTNING_VERBS.items():
         add_verb(verbs, name, summary)
-    for add in (add_check, add_generate, add_complete, add_forecast, add_export, add_status, add_report):
+    for add in (add_check, add_generate, add_complete, add_forecast, add_backtest, add_export, add_status, add_report):
         add(verbs)
     return parser
 
@@ -99,6 +99,15 @@ def add_bar_options(verb: Parser) -> None:
     verb.add_argument("--price_scale", type=float, help="multiply prices by this")
     verb.add_argument("--columns", help="which is which, by name or number: timestamp=DATA,close=5")
     verb.add_argument("--encoding", help="of text files (default utf-8)")
+    verb.add_argument("--extra_columns", metavar="A,B", help="numeric columns of your own, as further features")
+    verb.add_argument(
+        "--adjusted", type=true_or_false, help="true: the prices are adjusted for splits; false: leave Adj Close unused"
+    )
+    verb.add_argument("--market_rules", type=int, choices=(1, 2), help="the version of the rules (default 2)")
+
+
+def true_or_false(text: str) -> bool:
+    return bool(["false", "true"].index(text.lower()))
 
 
 def run_fit(args: list[str]) -> int:
@@ -278,6 +287,25 @@ def run_forecast(**options: Any) -> None:
     rows = workflows.forecast(**options)
     if "out" not in options:
         show(as_csv(rows), end="")
+
+
+def add_backtest(verbs: Verbs) -> None:
+    backtest = add_verb(verbs, "backtest", "trade a Conformer's test split from its forecasts, after costs")
+    backtest.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or several with successive test splits")
+    backtest.add_argument("--cost_bps", type=float, help="paid on every change of position (default 5)")
+    backtest.add_argument("--horizon", type=int, help="the forecast to trade, and the bars to hold (default shortest)")
+    backtest.add_argument("--delay", type=int, help="fill this many bars after the next open (default 0)")
+    backtest.add_argument("--long_only", action="store_true", help="never sell short")
+    backtest.add_argument("--top_k", type=int, help="buy the k highest forecasts, and sell the k lowest")
+    backtest.add_argument("--threshold_bps", type=float, help="trade forecasts beyond this (default from validation)")
+    for name in ("path", "val_start", "test_start", "end"):
+        backtest.add_argument(f"--data.{name}", metavar=name.upper(), help="as for test; by default the run's own")
+    backtest.set_defaults(run_verb=run_backtest)
+
+
+def run_backtest(**options: Any) -> None:
+    data = {name.removeprefix("data."): options.pop(name) for name in list(options) if name.startswith("data.")}
+    show(workflows.backtest(**options, data=data))
 
 
 def add_export(verbs: Verbs) -> None:

@@ -38,12 +38,14 @@ FLAGS = SECTIONS | {
     *("tokenizer", "vocab_size", "max_documents", "encoding", "text_field", "val_fraction", "test_fraction"),
     *("markers", "text_rules", "revision", "chat", "system", "adapter", "pretrained"),
     *("triples", "relations", "ticker", "timezone", "date_order", "decimal", "price_scale", "columns"),
+    *("extra_columns", "adjusted", "market_rules"),
+    *("cost_bps", "delay", "horizon", "long_only", "threshold_bps"),
     *("steps", "fits", "timeout"),
     *("prompt", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "primer", "plot"),
     *("cycles", "latent_steps", "supervision_steps", "text", "head", "relation", "queries", "bf16", "push", "public"),
 }
 _PYTHON_VALUES = {" true": "=True", " false": "=False", " null": "=None"}
-_TAKE_NO_VALUE = ("allow_changes", "bf16", "public", "markers", "adapter")
+_TAKE_NO_VALUE = ("allow_changes", "bf16", "public", "markers", "adapter", "long_only")
 
 _VERBATIM_OR_FLAG = re.compile(
     r"""

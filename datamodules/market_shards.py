@@ -1,10 +1,10 @@
 """The DataModule of the Conformer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from lightning import LightningDataModule
@@ -16,11 +16,13 @@ from ..core.messages import say
 from ..core.raw_data import RawFormat
 from ..core.steps import is_fitting, run_seed
 from .loader import EvalLoader, TrainLoader
-from .market.bars import DAY_MS, bar_size_text, milliseconds, time_text
+from .loading.order import EvalOrder
+from .market.bars import DAY_MS, LONGEST_CLOSE_MS, bar_size_text, extra_names, milliseconds, time_text
 from .market.blocks import Block, WindowSettings, plan_blocks
 from .market.cache import BlockCache
 from .market.features import FEATURES
 from .market.shard_catalog import Shard, ShardGuard, bar_size_of, read_catalog
+from .market.walk import SplitWalk
 from .market.windows import MarketWindows, MixedWindows, require_windows
 from .prepare import formats
 
@@ -30,8 +32,10 @@ _FIT_VAL_BLOCKS = 2
 _HELD_OUT = 0.2
 #: A block with this many times the windows that validation needs is sure to have enough.
 _AMPLE = 20
-#: No market is closed for longer.
-_LONGEST_CLOSE_MS = 10 * DAY_MS
+#: A baseline is fitted on at most this many training windows, from this many blocks spread over the split.
+_SAMPLE_WINDOWS = 500_000
+_SAMPLE_BLOCKS = 3
+_SAMPLE_BATCH = 2048
 
 
 def _parse_time(option: str, value: str | int | date | None) -> int | None:
@@ -45,6 +49,10 @@ def _parse_time(option: str, value: str | int | date | None) -> int | None:
     except ValueError as error:
         raise UserError(f"--data.{option} {value} is no date. Write it as 2023-10-01 or 2023-10-01T14:30.") from error
     return int(1000 * moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+
+
+def _evenly_spaced(blocks: list[Block], count: int) -> list[Block]:
+    return [blocks[index] for index in np.unique(np.linspace(0, len(blocks) - 1, min(count, len(blocks))).astype(int))]
 
 
 class MarketShards(LightningDataModule):
@@ -71,6 +79,10 @@ class MarketShards(LightningDataModule):
         max_move: A log return beyond this in one bar is masked, as a likely stock split or bad print.
         cache_dir: Where sorted shards are kept, at most 2 x mix_shards + 3 of them; by default in the run folder.
         timezone: For raw files: the zone of times that name none.
+        extra_columns: Numeric columns of your own, as further features. By default those that the shards were
+            prepared with.
+        market_rules: For raw files: the version of the rules that prepare them. By default a run's own, else the
+            newest.
     """
 
     raw_formats: Sequence[RawFormat] = (formats.MARKET,)
@@ -93,6 +105,8 @@ class MarketShards(LightningDataModule):
         max_move: float = 0.3,
         cache_dir: str | None = None,
         timezone: str = "UTC",
+        extra_columns: Sequence[str] | None = None,
+        market_rules: Literal[1, 2] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -115,16 +129,37 @@ class MarketShards(LightningDataModule):
         self.spans = self._split_spans(**{name: _parse_time(name, value) for name, value in dates.items()})
         bar_ms = bar_size_of(self.shards)
         chosen = tuple(sorted(tickers)) if tickers else None
-        self._settings = WindowSettings(lookback, tuple(horizons), stride, bar_ms, max_move, chosen, earliest=0)
+        extras = self._extras(extra_columns)
+        self._settings = WindowSettings(lookback, tuple(horizons), stride, bar_ms, max_move, chosen, 0, extras)
         self._train_loader: TrainLoader | None = None
         self._training_windows: MixedWindows | None = None
+
+    def _extras(self, given: Sequence[str] | None) -> tuple[str, ...]:
+        prepared_with = self.shards[0].reading.get("extra_columns")
+        extras = extra_names(prepared_with if given is None else given, "--data.extra_columns")
+        for shard in self.shards:
+            missing = [name for name in extras if name not in shard.numeric_columns]
+            require(
+                not missing,
+                f"{shard.url} has no column of numbers named {', '.join(missing)}. Keep it with "
+                "`litrig prepare market --extra_columns NAME`, or leave it out of --data.extra_columns.",
+            )
+        return extras
+
+    @property
+    def bar_reading(self) -> dict[str, Any]:
+        """The options that the bars' files were read with, as far as the shards say."""
+        newest = self.shards[-1]
+        # Daily bars with a time of day, which the model sees, come out of the first rules alone.
+        rules = 1 if self._settings.bar_ms >= DAY_MS and newest.first % DAY_MS else 2
+        return {"market_rules": rules} | newest.reading | {"extra_columns": list(self._settings.extras)}
 
     @property
     def model_settings(self) -> dict[str, Any]:
         """The model's arguments that the data decides: ``Conformer(**datamodule.model_settings)``."""
         settings = self._settings
         return {
-            "features": len(FEATURES),
+            "features": len(FEATURES) + len(settings.extras),
             "lookback": settings.lookback,
             "horizons": list(settings.horizons),
             "bar_seconds": settings.bar_ms / 1000,
@@ -169,7 +204,7 @@ class MarketShards(LightningDataModule):
     def _half_way(self, start: int, end: int) -> int:
         """Returns the middle by the clock; or the median bar's time, if the market is closed for the first half."""
         middle = (start + end) // 2
-        if not 0 < middle - start <= _LONGEST_CLOSE_MS:
+        if not 0 < middle - start <= LONGEST_CLOSE_MS:
             return middle
         later = [np.zeros(0, np.int64)]
         overlapping = [shard for shard in self.shards if shard.last >= start and shard.first < end]
@@ -249,7 +284,7 @@ class MarketShards(LightningDataModule):
     def _fingerprint(self, blocks: list[Block]) -> str:
         """Identifies the training data. A run resumes only while this stays the same."""
         content = [(shard.name, shard.digest) for block in blocks for shard in block.shards]
-        windows = digest(repr((content, blocks[0].settings)).encode())
+        windows = digest((repr((content, blocks[0].settings)) + ",".join(self._settings.extras)).encode())
         start, end = map(time_text, self.spans["train"])
         return f"{start} to {end}, {self.hparams['mix_shards']} shards mixed, content and windows {windows}"
 
@@ -259,8 +294,7 @@ class MarketShards(LightningDataModule):
         limit = self.hparams["fit_val_windows"]
         blocks = self._blocks("val")
         blocks = [block for block in blocks if self._estimate_windows(block)] or blocks
-        evenly_spaced = np.unique(np.linspace(0, len(blocks) - 1, _FIT_VAL_BLOCKS).astype(int))
-        blocks = [blocks[index] for index in evenly_spaced]
+        blocks = _evenly_spaced(blocks, _FIT_VAL_BLOCKS)
         # A large block is sure to fill its share, so it need not be read before the first validation.
         is_large = all(self._estimate_windows(block) > _AMPLE * limit for block in blocks)
         counts = [limit] * len(blocks) if is_large else self._count_windows(blocks)
@@ -273,6 +307,22 @@ class MarketShards(LightningDataModule):
     def predict_dataloader(self) -> EvalLoader:
         """Returns the test split, whose batches also have ``ticker``, a list of names, and ``time``, in Unix ms."""
         return self._whole_split("test", named=True)
+
+    def training_sample(self) -> Iterator[dict[str, Any]]:
+        """Yields batches of evenly spaced training windows, for a baseline to be fitted on. There may be none."""
+        start, end = self.spans["train"]
+        settings = replace(self._settings, earliest=start)
+        blocks = plan_blocks(self.shards, start, end, settings, self._estimate_rows) if start < end else []
+        chosen = _evenly_spaced(blocks, _SAMPLE_BLOCKS)
+        for block in chosen:
+            count = min(len(self._cache().open(block).anchors), _SAMPLE_WINDOWS // len(chosen))
+            if count:
+                windows = MarketWindows([block], [count], self._cache())
+                yield from map(windows.make_batch, EvalOrder(count, _SAMPLE_BATCH, 1, None).draws(0))
+
+    def walk(self, split: str) -> SplitWalk:
+        """Returns every bar of the val or test split in the order of time, as a backtest needs them."""
+        return SplitWalk(self._blocks(split), self._cache())
 
     def _whole_split(self, split: str, named: bool = False) -> EvalLoader:
         blocks = self._blocks(split)

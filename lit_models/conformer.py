@@ -8,14 +8,20 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchmetrics import Metric
 
 from ..core.errors import UserError, require, require_positive
-from ..core.lightning_internals import datamodule_of
-from ..core.protocols import SplitsByTime
+from ..core.lightning_internals import datamodule_of, trainer_of
+from ..core.messages import warn
+from ..core.parallel.shards import is_sharded
+from ..core.protocols import RemembersReading, SamplesTrainingSplit, SplitsByTime
 from ..core.run.checkpoint import Checkpoint, model_info, stamp
+from ..core.steps import is_fitting
 from .base import BaseModule, Batch, TrainingValues, check_heads
+from .forecast.linear import LinearBaseline
 from .forecast.metrics import ForecastMetrics
 from .forecast.table import forecast_table
+from .forecast.uncertainty import UncertaintyMetrics
 from .nets.conformer import ConformerNet
 from .options import TrainingOptions
 
@@ -49,15 +55,17 @@ class Conformer(BaseModule):
         horizons: How many bars ahead each forecast lies.
         bar_seconds: The size of the bars, which forecasts check.
         max_move: The threshold with which the features were masked, which forecasts reuse.
+        quantiles: Also forecast these quantiles of each return, such as [0.1,0.9]. Their pinball loss is added.
     """
 
     raw_data = "market"
     inference_verb = "forecast"
     usage_example = "litrig forecast FOLDER bars.csv"
-    architecture_settings = ("heads", "horizons", "scale_targets")
+    architecture_settings = ("heads", "horizons", "scale_targets", "quantiles")
     tunable_settings = (*BaseModule.tunable_settings, "direction_weight", "huber_delta")
     net: ConformerNet
     sqrt_horizons: Tensor
+    quantile_levels: Tensor
 
     def __init__(
         self,
@@ -76,6 +84,7 @@ class Conformer(BaseModule):
         horizons: Sequence[int] | None = None,
         bar_seconds: float | None = None,
         max_move: float | None = None,
+        quantiles: Sequence[float] | None = None,
         **kwargs: Unpack[TrainingOptions],
     ) -> None:
         super().__init__(**kwargs)
@@ -87,7 +96,16 @@ class Conformer(BaseModule):
         check_heads(width, heads, rotary=True)
         self.horizons = list(horizons)
         self.hparams["horizons"] = self.horizons
+        self.quantiles = sorted(set(quantiles or ()))
+        require(
+            not quantiles or (len(quantiles) == len(self.quantiles) > 1 and 0 < min(quantiles) < max(quantiles) < 1),
+            "--model.quantiles must be two or more different numbers between 0 and 1, such as [0.1,0.9].",
+        )
+        self.hparams["quantiles"] = self.quantiles or None
+        #: The options that the training bars were read with, such as their ``timezone``, if the data said.
+        self.bar_reading: dict[str, Any] = {}
         self._trained_until: int | None = None
+        self._linear: LinearBaseline | None = None
         self.huber_delta = huber_delta or (1.0 if scale_targets else 0.01)
         self.net = ConformerNet(
             features,
@@ -100,12 +118,19 @@ class Conformer(BaseModule):
             kernel,
             dropout,
             recompute=self.hparams["activation_checkpointing"],
+            quantiles=self.quantiles,
         )
         self.register_buffer("sqrt_horizons", torch.tensor(self.horizons).sqrt(), persistent=False)
         self.split_metrics = ForecastMetrics(self.horizons, direction_weight)
+        self.register_buffer("quantile_levels", torch.tensor(self.quantiles), persistent=False)
+        self.uncertainty_metrics = UncertaintyMetrics(self.horizons, self.quantiles)
 
     def output_heads(self) -> list[nn.Module]:
-        return [self.net.embed, self.net.return_head, self.net.direction_head]
+        heads = (self.net.embed, self.net.return_head, self.net.direction_head, self.net.quantile_head)
+        return [head for head in heads if head is not None]
+
+    def evaluation_metrics(self) -> list[Metric]:
+        return [self.split_metrics, self.uncertainty_metrics]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -113,9 +138,61 @@ class Conformer(BaseModule):
             own = self.hparams.get(name)
             as_typed = str(own).replace(" ", "")
             fix = "Give bars of that size" if name == "bar_seconds" else f"Give --data.{name} {as_typed}"
+            if name == "features":
+                fix = "Give it the --data.extra_columns that it was trained with"
             require(own in (None, given), f"The data has {name} {given}, and the model {own}. {fix}.")
+        self._linear = None
         if stage == "fit":
             _, self._trained_until = self._time_span("train")
+            self.bar_reading = self._data_reading()
+
+    def _data_reading(self) -> dict[str, Any]:
+        data = datamodule_of(trainer_of(self))
+        return data.bar_reading if isinstance(data, RemembersReading) else {}
+
+    def require_own_columns(self, reading: Mapping[str, Any]) -> None:
+        """Refuses data with as many extra columns as the model had, but other ones."""
+        own, given = (one.get("extra_columns") for one in (self.bar_reading, reading))
+        if own is not None and given is not None:
+            require(
+                [name.casefold() for name in own] == [name.casefold() for name in given],
+                f"The data has the extra columns {given}, and the model {own}. Give it its own --data.extra_columns.",
+            )
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        if not is_fitting(self.trainer):
+            self.on_test_start()
+
+    def on_test_start(self) -> None:
+        """Fits the linear baseline. The validations of a fit go without one, which keeps a resume quick."""
+        self.require_own_columns(self._data_reading())
+        data = datamodule_of(self.trainer)
+        if isinstance(data, SamplesTrainingSplit):
+            self._linear = LinearBaseline.fit(data.training_sample(), self.horizons, data.spans["train"])
+
+    def on_predict_start(self) -> None:
+        self.require_own_columns(self._data_reading())
+        if (message := self.about_untrained_horizons()) and self.trainer.is_global_zero:
+            warn(f"{message} Those forecasts are left empty.")
+
+    def untrained_horizons(self) -> list[int]:
+        """Returns the horizons that training never had a target for. Their head is still at its initial zeros."""
+        weight = self.net.return_head.weight
+        has_learnt = [] if is_sharded(weight) else weight.any(dim=1).tolist()
+        return [
+            horizon
+            for horizon, learnt in zip(self.horizons, has_learnt, strict=False)
+            if any(has_learnt) and not learnt
+        ]
+
+    def about_untrained_horizons(self) -> str | None:
+        horizons = ", ".join(map(str, self.untrained_horizons()))
+        return (
+            f"Training had no target {horizons} bars ahead, so the model cannot forecast that far."
+            if horizons
+            else None
+        )
 
     def _time_span(self, split: str) -> tuple[int | None, int | None]:
         """Returns where the split starts and ends, in Unix milliseconds, if the DataModule says."""
@@ -137,19 +214,30 @@ class Conformer(BaseModule):
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_save_checkpoint(checkpoint)
-        stamp(checkpoint, self)["trained_until"] = self._trained_until
+        stamp(checkpoint, self).update({"trained_until": self._trained_until, "bar_reading": self.bar_reading})
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_load_checkpoint(checkpoint)
         self._trained_until = model_info(checkpoint).get("trained_until")
+        self.bar_reading = model_info(checkpoint).get("bar_reading", self.bar_reading)
 
     def forward(self, features: Tensor, volatility: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the log returns and the logits of a rise, each (batch, horizons).
 
         ``features`` is (batch, lookback, features), and ``volatility`` is (batch,).
         """
-        outputs, logits = self.net(features)
+        outputs, logits, *_ = self.net(features)
         return outputs * self._output_unit(volatility), logits
+
+    def forecasts(self, features: Tensor, volatility: Tensor) -> dict[str, Tensor]:
+        """Returns the simple ``return``, ``p_rise``, and each quantile such as ``q0.9``, each (batch, horizons)."""
+        if not self.quantiles:
+            returns, logits = self(features, volatility)
+            return {"return": returns.expm1(), "p_rise": logits.sigmoid()}
+        outputs, logits, scaled = self.net(features)
+        quantiles = (scaled * self._expected_move(volatility)[..., None]).expm1()
+        values = {"return": (outputs * self._output_unit(volatility)).expm1(), "p_rise": logits.sigmoid()}
+        return values | {f"q{level:g}": quantiles[..., index] for index, level in enumerate(self.quantiles)}
 
     def _expected_move(self, volatility: Tensor) -> Tensor:
         """Returns the standard deviation (batch, horizons) of a random walk with this volatility (batch,) per bar."""
@@ -173,19 +261,27 @@ class Conformer(BaseModule):
         - ``huber`` and ``bce``: the losses of the return and of the direction.
         - ``moves``: whether the direction is scored.
         - ``right``: whether it is scored and was forecast correctly.
+        - ``p_rise``: the chance of a rise.
+        - With quantiles, their ``pinball`` loss, and the ``quantiles`` of the log return (batch, horizons, quantiles).
         """
-        outputs, logits = self.net(batch["features"])
+        outputs, logits, *quantiles = self.net(batch["features"])
         unit = self._output_unit(batch["volatility"])
         returns = batch["returns"]
         moves = self._scored_directions(batch)
-        return {
+        scores = {
             "forecast": outputs * unit,
             "scale": self._expected_move(batch["volatility"]),
             "huber": F.huber_loss(outputs, returns / unit, reduction="none", delta=self.huber_delta),
             "bce": F.binary_cross_entropy_with_logits(logits, (returns > 0).float(), reduction="none"),
             "moves": moves,
             "right": ((logits > 0) == (returns > 0)) & moves,
+            "p_rise": logits.detach().sigmoid(),
         }
+        if quantiles:
+            errors = (returns / scores["scale"])[..., None] - quantiles[0]
+            scores["pinball"] = (errors * (self.quantile_levels - (errors < 0).float())).mean(-1)
+            scores["quantiles"] = quantiles[0] * scores["scale"][..., None]
+        return scores
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         scores = self.score(batch)
@@ -196,6 +292,9 @@ class Conformer(BaseModule):
         direction_loss = (scores["bce"] * moves).sum() / moves.sum().clamp_min(1) * weights["direction_loss"]
         loss = return_loss + self.hparams["direction_weight"] * direction_loss
         values: dict[str, Tensor | tuple[Tensor, Tensor]] = {"loss": loss}
+        if "pinball" in scores:
+            quantile_loss = (scores["pinball"] * known).sum() / known.sum().clamp_min(1) * weights["return_loss"]
+            values = {"loss": loss + quantile_loss, "quantile_loss": quantile_loss}
         if logged:
             values |= {"return_loss": return_loss, "direction_loss": direction_loss}
             for horizon, correct, count in zip(self.horizons, scores["right"].sum(0), moves.sum(0), strict=True):
@@ -203,25 +302,42 @@ class Conformer(BaseModule):
         return values
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.split_metrics.update(batch, self.score(batch))
+        scores = self.score(batch)
+        if self._linear:
+            returns, rise_scores = self._linear(batch["features"], batch["volatility"])
+            scores |= {"linear": returns, "linear_rises": rise_scores > 0}
+        for metric in (self.split_metrics, self.uncertainty_metrics):
+            metric.update(batch, scores)
 
     def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Any]:
-        """Returns each window's ``ticker`` and ``timestamp``, and each horizon's ``return/h`` and ``p_rise/h``."""
-        returns, logits = self(batch["features"], batch["volatility"])
+        """Returns each window's ``ticker`` and ``timestamp``, and for each horizon h such columns as ``return/h``.
+
+        They are those of :meth:`forecasts`, and ``realised_return``, which is NaN where it is not known.
+        """
+        forecasts = self.forecasts(batch["features"], batch["volatility"])
+        untrained = self.untrained_horizons()
         columns = {}
         if "ticker" in batch:
             columns = {"ticker": batch["ticker"], "timestamp": batch["time"].cpu().numpy().astype("datetime64[ms]")}
         for index, horizon in enumerate(self.horizons):
-            columns[f"return/{horizon}"] = returns[:, index].expm1()
-            columns[f"p_rise/{horizon}"] = logits[:, index].sigmoid()
+            for name, values in forecasts.items():
+                columns[f"{name}/{horizon}"] = values[:, index] * (torch.nan if horizon in untrained else 1)
+            if "returns" in batch and "known" in batch:
+                realised = batch["returns"][:, index].expm1()
+                columns[f"realised_return/{horizon}"] = realised.where(batch["known"][:, index], torch.nan)
         return columns
 
     def describe_metrics(self, results: Mapping[str, float]) -> str:
         """Returns the results of validate or test as tables by horizon, beside their baselines."""
-        return forecast_table(results, self.horizons)
+        table = forecast_table(results, self.horizons, self.quantiles)
+        return "\n".join(filter(None, (table, self.about_untrained_horizons())))
 
     @classmethod
     def export_files(cls, settings: Mapping[str, Any]) -> dict[str, str]:
         """Returns features.json, which tells other programs what the network's input is."""
         features = {"features": FEATURE_NAMES} | {name: settings.get(name) for name in _FEATURE_SETTINGS}
+        if (extras := (settings.get("features") or 0) - len(FEATURE_NAMES)) > 0:
+            features["extra_features"] = extras
+        if settings.get("quantiles"):
+            features["quantiles"] = settings["quantiles"]
         return {"features.json": json.dumps(features, indent=1) + "\n"}

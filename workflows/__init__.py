@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from .inference.generation import generate
     from .reporting.html_report import report
     from .reporting.run_status import status
+    from .trading.backtesting import backtest
     from .training.rig import trainer
     from .weights.exporting import export
     from .weights.trained import load
 
 __all__ = [
+    "backtest",
     "check",
     "complete",
     "export",
@@ -40,6 +42,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "backtest": "trading.backtesting",
     "check": "checking.check",
     "complete": "inference.completion",
     "export": "weights.exporting",

@@ -62,6 +62,19 @@ class SplitsByTime(Protocol):
 
 
 @runtime_checkable
+class SamplesTrainingSplit(SplitsByTime, Protocol):
+    def training_sample(self) -> Iterator[Any]:
+        """Returns batches from all over the training split, for a baseline to be fitted on. There may be none."""
+
+
+@runtime_checkable
+class RemembersReading(Protocol):
+    @property
+    def bar_reading(self) -> dict[str, Any]:
+        """The options that the bars' files were read with, such as the time zone, which a forecast repeats."""
+
+
+@runtime_checkable
 class StreamsShards(Protocol):
     @property
     def current_shard(self) -> str | None:

@@ -61,6 +61,8 @@ class ModelInfo(TypedDict, total=False):
     division: SplitSizes | None
     #: The end of a forecaster's training data, in Unix milliseconds.
     trained_until: int | None
+    #: The options that a forecaster's bars were read with, such as their time zone.
+    bar_reading: dict[str, Any]
     #: In a checkpoint that the user's own ModelCheckpoint saved: the run that it is of.
     run_id: str
     # Only an export has the rest.

@@ -7,10 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...core.errors import require
+
 PRICES = ("open", "high", "low", "close")
 VALUES = (*PRICES, "volume")
 COLUMNS = ("timestamp", "ticker", *VALUES)
 DAY_MS = 86_400_000
+#: No market is closed for longer.
+LONGEST_CLOSE_MS = 10 * DAY_MS
 _UNIT_MS = {"day": DAY_MS, "hour": 3_600_000, "minute": 60_000, "second": 1000, "ms": 1}
 # A ticker's index and 139 years of milliseconds share one int64 sort key.
 _TIME_BITS = 42
@@ -26,15 +30,17 @@ class Bars:
     ticker: np.ndarray
     #: Unix milliseconds, (bars,).
     time: np.ndarray
-    #: One array (bars,) for each of :data:`VALUES`.
+    #: One array (bars,) for each of :data:`VALUES`, and for each of the user's extra columns.
     values: dict[str, np.ndarray]
+    #: The tickers whose prices are known to be adjusted for splits.
+    adjusted: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.time)
 
     def take(self, rows: np.ndarray | slice) -> "Bars":
         values = {name: column[rows] for name, column in self.values.items()}
-        return Bars(self.names, self.ticker[rows], self.time[rows], values)
+        return Bars(self.names, self.ticker[rows], self.time[rows], values, self.adjusted)
 
     def bounds(self) -> np.ndarray:
         """Returns (tickers + 1,) row numbers: ticker n has the rows from bounds[n] to before bounds[n + 1]."""
@@ -61,12 +67,21 @@ class Bars:
         return pa.table({"timestamp": time, "ticker": pa.array(self.names).take(self.ticker), **self.values})
 
 
+def extra_names(columns: str | Sequence[str] | None, option: str) -> tuple[str, ...]:
+    """Returns the user's extra columns, which are given as a list or between commas."""
+    listed = columns.split(",") if isinstance(columns, str) else columns or ()
+    names = tuple(filter(None, (str(name).strip() for name in listed)))
+    folded = [name.casefold() for name in (*names, *COLUMNS, "time")]
+    require(len(set(folded)) == len(folded), f"{option} must name different columns, other than {', '.join(COLUMNS)}.")
+    return names
+
+
 def milliseconds(times: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Converts timestamps of any unit to Unix milliseconds."""
     return pc.cast(pc.cast(times, pa.timestamp("ms", "UTC"), safe=False), pa.int64())
 
 
-def unsorted_bars(table: pa.Table) -> Bars:
+def unsorted_bars(table: pa.Table, extras: Sequence[str] = ()) -> Bars:
     """Converts a table of :data:`COLUMNS`, dropping the rows that lack a time, a ticker or a price above zero."""
     usable = pc.and_(pc.is_valid(table["timestamp"]), pc.is_valid(table["ticker"]))
     for name in PRICES:
@@ -74,7 +89,7 @@ def unsorted_bars(table: pa.Table) -> Bars:
     if not pc.all(usable, skip_nulls=False).as_py():
         table = table.filter(usable)
     tickers = pc.dictionary_encode(table["ticker"]).combine_chunks()
-    values = {name: table[name].to_numpy().astype(np.float64, copy=False) for name in VALUES}
+    values = {name: table[name].to_numpy().astype(np.float64, copy=False) for name in (*VALUES, *extras)}
     values["volume"] = np.nan_to_num(values["volume"], posinf=0).clip(0)
     time = milliseconds(table["timestamp"]).to_numpy()
     return Bars(tickers.dictionary.to_pylist(), tickers.indices.to_numpy(), time, values)
@@ -92,8 +107,9 @@ def merge(parts: Sequence[Bars]) -> Bars:
     )
     time = np.concatenate([part.time for part in parts])
     order = _sorted_unique_rows(ticker, time)
-    values = {name: np.concatenate([part.values.pop(name) for part in parts])[order] for name in VALUES}
-    return Bars(names, ticker[order], time[order], values)
+    values = {name: np.concatenate([part.values.pop(name) for part in parts])[order] for name in list(parts[0].values)}
+    unadjusted = {name for part in parts for name in part.names if name not in part.adjusted}
+    return Bars(names, ticker[order], time[order], values, frozenset(names) - unadjusted)
 
 
 def _sorted_unique_rows(ticker: np.ndarray, time: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import json
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -22,8 +22,8 @@ from ...core.files import digest
 from ...core.messages import counted
 from ...core.run.folder import FORMAT
 from ..loading.order import mix
-from .bars import Bars, merge, unsorted_bars
-from .features import MEMORY_BARS, WARM_UP_BARS, bar_features
+from .bars import COLUMNS, Bars, merge, unsorted_bars
+from .features import FEATURES, MEMORY_BARS, WARM_UP_BARS, bar_features
 from .shard_catalog import Shard
 from .spool import BarSpool
 
@@ -35,6 +35,7 @@ _ROWS_AT_ONCE = 1 << 17
 ARRAY_TYPES = {
     "features": "<f2",
     "log_close": "<f8",
+    "open_to_close": "<f4",
     "volatility": "<f4",
     "last_move": "<f4",
     "breaks": "<i4",
@@ -48,7 +49,7 @@ ARRAY_TYPES = {
 class WindowSettings:
     """The options that decide a block's windows.
 
-    Its repr is hashed into the data fingerprint that checkpoints store, so its name and its fields must not change.
+    Its repr is hashed into the data fingerprint that checkpoints store, so what that shows must not change.
     """
 
     lookback: int
@@ -59,6 +60,8 @@ class WindowSettings:
     tickers: tuple[str, ...] | None
     #: Bars before this time are not used, even as history.
     earliest: int
+    #: The user's own columns, which follow the other features.
+    extras: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ class Block:
         files = [
             [(shard.name, shard.digest, shard.version) for shard in group] for group in (self.shards, self.history)
         ]
-        return digest(repr((FORMAT, files, self.start, self.end, self.is_last, self.settings)).encode())
+        content = (self.start, self.end, self.is_last, self.settings, self.settings.extras)
+        return digest(repr((FORMAT, ARRAY_TYPES, files, content)).encode())
 
 
 def plan_blocks(
@@ -156,16 +160,18 @@ class _BuildCounts:
 def build(block: Block, folder: Path) -> str:
     """Writes a block's files into the folder, a few tickers at a time. Returns a line that describes the block."""
     with contextlib.ExitStack() as stack:
-        history = BarSpool(stack.enter_context(tempfile.TemporaryFile(dir=folder)))
-        current = BarSpool(stack.enter_context(tempfile.TemporaryFile(dir=folder)))
+        extras = block.settings.extras
+        history = BarSpool(stack.enter_context(tempfile.TemporaryFile(dir=folder)), extras)
+        current = BarSpool(stack.enter_context(tempfile.TemporaryFile(dir=folder)), extras)
+        adjusted = frozenset(name for shard in (*block.history, *block.shards) for name in shard.adjusted_tickers())
         _fill_spool(history, block.history, block)
         counts = _BuildCounts(dropped=_fill_spool(current, block.shards, block))
         names = sorted(history.names | current.names)
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAY_TYPES}
         for bars, duplicates in _sorted_ticker_groups(history, current, names, block.settings):
             counts.dropped += duplicates
-            _append(bars, block, files, counts)
-    (folder / "meta.json").write_text(json.dumps({"names": names}))
+            _append(replace(bars, adjusted=adjusted), block, files, counts)
+    (folder / "meta.json").write_text(json.dumps({"names": names, "features": len(FEATURES) + len(extras)}))
     return f"{block.name}, {block.split}: {counts.describe()}"
 
 
@@ -173,9 +179,9 @@ def _fill_spool(spool: BarSpool, shards: Sequence[Shard], block: Block) -> int:
     """Adds the shards' bars that the block may see to the spool. Returns the number of unusable rows."""
     unusable = 0
     for shard in shards:
-        for table in shard.tables(tickers=block.settings.tickers):
+        for table in shard.tables((*COLUMNS, *block.settings.extras), block.settings.tickers):
             _cancel_if_exiting()
-            bars = unsorted_bars(table)
+            bars = unsorted_bars(table, block.settings.extras)
             unusable += len(table) - len(bars)
             is_visible = (bars.time >= block.settings.earliest) & (bars.time < block.end)
             spool.add(bars if is_visible.all() else bars.take(is_visible))
@@ -212,9 +218,10 @@ def _append(bars: Bars, block: Block, files: Mapping[str, IO[bytes]], counts: _B
     arrays = {
         "features": computed.features,
         "log_close": computed.log_close,
+        "open_to_close": computed.log_close - np.log(bars.values["open"]),
         "volatility": computed.volatility,
         "last_move": computed.last_move,
-        "breaks": counts.breaks + np.cumsum(computed.masked | begins_ticker),
+        "breaks": counts.breaks + np.cumsum(computed.unknown | begins_ticker),
         "time": bars.time,
         "ticker": bars.ticker,
         "anchors": counts.rows + _window_ends(bars, bars_before, block),
@@ -225,7 +232,7 @@ def _append(bars: Bars, block: Block, files: Mapping[str, IO[bytes]], counts: _B
     counts.breaks = int(arrays["breaks"][-1])
     counts.windows += len(arrays["anchors"])
     counts.tickers += int(begins_ticker.sum())
-    counts.masked += int(computed.masked.sum())
+    counts.masked += int(computed.unknown.sum())
     counts.stock_splits += computed.splits
 
 

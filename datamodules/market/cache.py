@@ -23,7 +23,6 @@ from ...core.messages import say, warn
 from ...core.parallel.locks import one_at_a_time
 from ...core.run.folder import shown
 from .blocks import ARRAY_TYPES, Block, CancelledError, build
-from .features import FEATURES
 from .shard_catalog import Shard, ShardGuard, ticker_counts
 
 _CONTENT = (*ARRAY_TYPES, "meta.json")
@@ -38,9 +37,12 @@ class BlockArrays:
 
     def __init__(self, folder: Path) -> None:
         self._states = {folder / name: file_state(folder / name) for name in ARRAY_TYPES}
-        self.names = np.array(json.loads((folder / "meta.json").read_bytes())["names"])
-        self.features = _map(folder / "features").reshape(-1, len(FEATURES))
+        meta = json.loads((folder / "meta.json").read_bytes())
+        self.names = np.array(meta["names"])
+        self.features = _map(folder / "features").reshape(-1, meta["features"])
         self.log_close = _map(folder / "log_close")
+        #: The log return from each bar's open to its close, (bars,).
+        self.open_to_close = _map(folder / "open_to_close")
         self.volatility = _map(folder / "volatility")
         self.last_move = _map(folder / "last_move")
         self.time = _map(folder / "time")
@@ -129,7 +131,6 @@ class BlockCache:
             with one_at_a_time(self.folder / ".lock"):
                 if _verified_marker(block_folder).exists() or _verify(block_folder, block.key):
                     return
-                # Earlier releases wrote no checksum. Their blocks are built again without a warning.
                 if (block_folder / _CHECKSUM).exists():
                     warn(f"The cached copy of {block.name} in {shown(self.folder)} is damaged. Building it again.")
                 shutil.rmtree(block_folder, ignore_errors=True)

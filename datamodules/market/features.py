@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .bars import DAY_MS, Bars
+from .bars import DAY_MS, VALUES, Bars
 
 FEATURES = (
     "return",
@@ -30,6 +30,8 @@ _FEATURE_LIMIT = 10.0
 # A bad print is a wrong price in the feed. It is recognised as a log return beyond both of these.
 _BAD_PRINT_SIGMAS = 30.0
 _BAD_PRINT_RETURN = 0.03
+# Adjusted prices have no splits, but vendors miss some. A move by this factor is likelier one of those than real.
+_MISSED_SPLIT = 4.0
 
 
 @dataclass
@@ -44,19 +46,23 @@ class BarFeatures:
     last_move: np.ndarray
     #: Whether the bar is a likely stock split or bad print, whose return counts as unknown, (bars,).
     masked: np.ndarray
+    #: The masked bars, and the bad prints that only the next bar shows. No target spans one, (bars,).
+    unknown: np.ndarray
     #: How many of the masked bars are likely stock splits. It is only reported.
     splits: int
 
 
 def bar_features(bars: Bars, bar_ms: int, max_move: float) -> BarFeatures:
-    """Computes the features of sorted bars. A log return beyond ``max_move`` is masked."""
+    """Computes the features of sorted bars. A log return beyond ``max_move`` is masked, unless prices are adjusted."""
     bars_before = bars.bars_before()
     log_close = np.log(bars.values["close"])
     previous_close = _previous(log_close, bars_before)
     returns = log_close - previous_close
     gaps = (bars.time - _previous(bars.time, bars_before)) / bar_ms
 
-    masked, splits = _find_false_moves(returns, gaps, bars_before, max_move)
+    is_adjusted = np.array([name in bars.adjusted for name in bars.names], bool)[bars.ticker]
+    masked, unknown, splits = _find_false_moves(returns, gaps, bars_before, max_move, is_adjusted)
+    limit = np.where(is_adjusted, max(max_move, np.log(_MISSED_SPLIT)), max_move)
     returns[masked] = 0
     volatility = _volatility(returns, bars_before)
     log_volume = np.log1p(bars.values["volume"])
@@ -64,7 +70,7 @@ def bar_features(bars: Bars, bar_ms: int, max_move: float) -> BarFeatures:
 
     def scaled_distance(price: str, log_reference: np.ndarray) -> np.ndarray:
         distance = np.log(bars.values[price]) - log_reference
-        return np.where(masked | (np.abs(distance) > max_move), 0, distance / volatility)
+        return np.where(masked | (np.abs(distance) > limit), 0, distance / volatility)
 
     columns = {
         "return": returns / volatility,
@@ -79,17 +85,18 @@ def bar_features(bars: Bars, bar_ms: int, max_move: float) -> BarFeatures:
         "time_cos": np.cos(time_of_day),
         "masked": masked.astype(np.float32),
     }
-    features = np.empty((len(bars), len(FEATURES)), dtype=np.float16)
-    for index, name in enumerate(FEATURES):
-        features[:, index] = np.clip(columns[name], -_FEATURE_LIMIT, _FEATURE_LIMIT)
-    last_move = _last_move(returns, bars_before)
-    return BarFeatures(features, log_close, volatility.astype(np.float32), last_move.astype(np.float32), masked, splits)
+    extras = [_standardized(column, bars_before) for name, column in bars.values.items() if name not in VALUES]
+    features = np.empty((len(bars), len(FEATURES) + len(extras)), dtype=np.float16)
+    for index, column in enumerate([*(columns[name] for name in FEATURES), *extras]):
+        features[:, index] = np.clip(column, -_FEATURE_LIMIT, _FEATURE_LIMIT)
+    last_move = _last_move(returns, bars_before).astype(np.float32)
+    return BarFeatures(features, log_close, volatility.astype(np.float32), last_move, masked, unknown, splits)
 
 
 def _find_false_moves(
-    returns: np.ndarray, gaps: np.ndarray, bars_before: np.ndarray, max_move: float
-) -> tuple[np.ndarray, int]:
-    """Returns a mask (bars,) of the likely stock splits and bad prints, and the number of splits among them."""
+    returns: np.ndarray, gaps: np.ndarray, bars_before: np.ndarray, max_move: float, is_adjusted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Returns ``masked``, ``unknown`` and ``splits``, as :class:`BarFeatures` describes them."""
     is_jump = np.abs(returns) > max_move
     usual_volatility = _previous(_volatility(np.where(is_jump, 0, returns), bars_before), bars_before)
     is_spike = np.abs(returns) > np.maximum(_BAD_PRINT_RETURN, _BAD_PRINT_SIGMAS * usual_volatility)
@@ -99,9 +106,32 @@ def _find_false_moves(
     previous_returns = _previous(returns, bars_before)
     undoes_previous = np.abs(returns + previous_returns) < np.abs(previous_returns) / 2
     is_rebound = _previous(is_jump | is_spike, bars_before) & undoes_previous
+    is_false = (is_jump | is_spike) & (~is_adjusted | (np.abs(returns) > np.log(_MISSED_SPLIT)))
     # A jump that the next bar undoes was a bad print. This looks ahead, but it reaches no feature.
-    is_split = is_jump & ~is_rebound & ~np.roll(is_rebound, -1)
-    return is_jump | is_spike | is_rebound, int(is_split.sum())
+    is_undone = np.roll(is_rebound, -1)
+    is_split = is_false & is_jump & ~is_rebound & ~is_undone
+    return is_false | is_rebound, is_false | is_rebound | is_undone, int(is_split.sum())
+
+
+def _standardized(values: np.ndarray, bars_before: np.ndarray) -> np.ndarray:
+    """Returns each value's z-score among its ticker's last VOLATILITY_BARS values, or 0 for one that is missing.
+
+    It joins windows of 1, 2, 4... bars (Chan et al. 1979). Running sums would let rows outside the window change the
+    rounding, and would lose a small spread around a large mean.
+    """
+    is_known = np.isfinite(values)
+    count, mean, squares = is_known.astype(float), np.where(is_known, values, 0), np.zeros(len(values))
+    for shift in 2 ** np.arange(int(np.log2(VOLATILITY_BARS))):
+        earlier_count, earlier_mean, earlier_squares = (
+            np.where(bars_before >= shift, np.roll(column, shift), 0) for column in (count, mean, squares)
+        )
+        share = earlier_count / (count + earlier_count).clip(1)
+        step = earlier_mean - mean
+        squares = squares + earlier_squares + step * step * count * share
+        mean = mean + step * share
+        count = count + earlier_count
+    spread = np.sqrt(squares / count.clip(1))
+    return np.divide(values - mean, spread, out=np.zeros(len(values)), where=is_known & (spread > 0))
 
 
 def _last_move(returns: np.ndarray, bars_before: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Lists the monthly Parquet shards in a folder or at a URL, and describes each from its footer alone."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,6 +25,9 @@ from .bars import COLUMNS, VALUES, Bars, merge, milliseconds, unsorted_bars
 T = TypeVar("T")
 
 FORMAT_KEY = b"litrig.format"
+#: In a shard's metadata, as JSON: the options that its raw files were read with, and its tickers with adjusted prices.
+READING_KEY = b"litrig.reading"
+ADJUSTED_KEY = b"litrig.adjusted"
 _SHARD_NAME = re.compile(r"ohlcv_\d{4}-\d{2}\.parquet")
 _ROWS_AT_ONCE = 1 << 17
 _GAPS_FOR_BAR_SIZE = 1000
@@ -44,10 +48,18 @@ class Shard:
     digest: str
     #: The file's size and modification time, which tell a cache that it was rewritten.
     version: str
+    #: The options of ``prepare market`` that a forecast has to repeat. It is empty for a shard from elsewhere.
+    reading: dict[str, Any] = field(default_factory=dict, compare=False)
+    #: The names of its columns of numbers.
+    numeric_columns: tuple[str, ...] = VALUES
 
     @property
     def name(self) -> str:
         return PurePosixPath(self.url).stem
+
+    def adjusted_tickers(self) -> list[str]:
+        with _opened(self.url, RunError) as file:
+            return json.loads((file.metadata.metadata or {}).get(ADJUSTED_KEY, "[]"))
 
     def tables(self, columns: Sequence[str] = COLUMNS, tickers: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Streams the shard in chunks of rows, of the given tickers or of all."""
@@ -141,14 +153,19 @@ def _read_footer(url: str, version: str) -> Shard | None:
         if not file.metadata.num_rows:
             return None
         first, last = _time_span(file)
-        return Shard(url, file.metadata.num_rows, first, last, _footer_digest(file.metadata), version)
+        reading = json.loads((file.metadata.metadata or {}).get(READING_KEY, "{}"))
+        numeric = tuple(column.name for column in file.schema_arrow if _is_numeric(column.type))
+        return Shard(url, file.metadata.num_rows, first, last, _footer_digest(file.metadata), version, reading, numeric)
+
+
+def _is_numeric(dtype: pa.DataType) -> bool:
+    return pa.types.is_floating(dtype) or pa.types.is_integer(dtype)
 
 
 def _check_schema(schema: pa.Schema, url: str) -> None:
     check_format(int((schema.metadata or {}).get(FORMAT_KEY, FORMAT)), url)
-    types = {field.name: field.type for field in schema}
-    value_types = [types.get(name, pa.null()) for name in VALUES]
-    has_numbers = all(pa.types.is_floating(dtype) or pa.types.is_integer(dtype) for dtype in value_types)
+    types = {column.name: column.type for column in schema}
+    has_numbers = all(_is_numeric(types.get(name, pa.null())) for name in VALUES)
     require(
         has_numbers and pa.types.is_timestamp(types.get("timestamp", pa.null())),
         f"{url} needs a timestamp column of times, a ticker, and numbers in {', '.join(VALUES)}. "
@@ -179,7 +196,7 @@ def _footer_digest(footer: pq.FileMetaData) -> str:
         for chunk in map(group.column, range(group.num_columns)):
             extremes = (str(chunk.statistics.min), str(chunk.statistics.max)) if chunk.statistics else None
             summary.append((chunk.total_compressed_size, extremes))
-    return digest(str(summary).encode())
+    return digest(str(summary).encode() + (footer.metadata or {}).get(ADJUSTED_KEY, b""))
 
 
 def bar_size_of(shards: Sequence[Shard]) -> int:

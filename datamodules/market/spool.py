@@ -7,8 +7,6 @@ import numpy as np
 
 from .bars import VALUES, Bars
 
-_ROW = np.dtype([("time", "<i8"), *((name, "<f8") for name in VALUES)])
-
 
 class _PartIndex(NamedTuple):
     #: The part's tickers, sorted, (tickers,).
@@ -20,7 +18,9 @@ class _PartIndex(NamedTuple):
 class BarSpool:
     """Appends parts to a temporary file, each grouped by ticker, so that a range of tickers takes one read a part."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], extras: Sequence[str] = ()) -> None:
+        self._columns = (*VALUES, *extras)
+        self._row = np.dtype([("time", "<i8"), *((name, "<f8") for name in self._columns)])
         self._file = file
         self._parts: list[_PartIndex] = []
         self.rows = 0
@@ -30,7 +30,7 @@ class BarSpool:
         # The smallest type lets NumPy sort by radix. The sort is stable, because the last duplicate is the one to keep.
         ticker = ranks.astype(np.min_scalar_type(len(names)))[part.ticker]
         order = np.argsort(ticker, kind="stable")
-        rows = np.empty(len(part), _ROW)
+        rows = np.empty(len(part), self._row)
         for name, column in {"time": part.time, **part.values}.items():
             rows[name] = column
         self._file.write(rows.take(order).data)
@@ -56,8 +56,9 @@ class BarSpool:
         for names, starts in self._parts:
             low = int(np.searchsorted(names, first))
             high = int(np.searchsorted(names, last, side="right"))
-            self._file.seek(starts[low] * _ROW.itemsize)
-            rows = np.frombuffer(self._file.read((starts[high] - starts[low]) * _ROW.itemsize), _ROW)
+            self._file.seek(starts[low] * self._row.itemsize)
+            rows = np.frombuffer(self._file.read((starts[high] - starts[low]) * self._row.itemsize), self._row)
             ticker = np.repeat(np.arange(high - low), np.diff(starts[low : high + 1]))
-            parts.append(Bars(names[low:high].tolist(), ticker, rows["time"], {name: rows[name] for name in VALUES}))
+            values = {name: rows[name] for name in self._columns}
+            parts.append(Bars(names[low:high].tolist(), ticker, rows["time"], values))
         return parts

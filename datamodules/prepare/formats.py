@@ -133,8 +133,9 @@ class MarketFormat(RawFormat):
 
     name = "market"
     holds = "bars"
-    options = ("timezone",)
+    options = ("timezone", "extra_columns", "market_rules")
     reads_file_names = True
+    kept_options = MappingProxyType({"market_rules": 1})
 
     def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
         meta = prepare_market(inputs, out, **options)
@@ -149,6 +150,22 @@ class MarketFormat(RawFormat):
 
     def describe(self, meta: Meta) -> str:
         return counted(meta["shards"], "monthly shard")
+
+    def settle_options(self, options: Options) -> Options:
+        # The folders of the first rules have names that were made without these two options.
+        settled = {name: value for name, value in options.items() if name not in ("extra_columns", "market_rules")}
+        if options.get("extra_columns"):
+            settled["extra_columns"] = options["extra_columns"]
+        return settled if options.get("market_rules", 1) == 1 else settled | {"market_rules": 2}
+
+    def options_for_files(self, files: Sequence[str], options: Options) -> Options:
+        return {"market_rules": 1} | options
+
+    def reads_folders(self, options: Options) -> bool:
+        return "market_rules" in options
+
+    def unused_options(self, path: str) -> Sequence[str]:
+        return ("timezone", "market_rules")
 
 
 class GraphFormat(RawFormat):

@@ -7,9 +7,9 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import PurePosixPath
 from typing import IO
 
@@ -28,6 +28,9 @@ ROWS_AT_ONCE = 250_000
 _SAMPLE_LINES = 60
 #: Matches a number with any thousands marks, and with a sign such as $ before or after it.
 _NUMBER = re.compile(r"[^\w\s]?\s*-?[\d.,' \u00a0\u202f]*\d(e[+-]?\d+)?\s*[^\w\s]?", re.IGNORECASE)
+_CELL_ACROSS_LINES = re.compile(r'(?:^|[,;\t|]) *"([^"]*\n[^"]*)"(?:[,;\t|]|$)')
+_NUMBER_BEFORE_DELIMITER = re.compile(r"\d[,;\t|]")
+_MAX_LINES_IN_CELL = 20
 
 
 @dataclass
@@ -58,13 +61,13 @@ def errors_named(name: str, encoding: str) -> Iterator[None]:
         raise UserError(f"Cannot read {name}: {first_line(error)}.") from error
 
 
-def open_tables(name: str, encoding: str) -> Iterator[Table]:
+def open_tables(name: str, encoding: str, multiline_cells: bool = True) -> Iterator[Table]:
     """Yields the file's table, or each table in a zip. A table must be read before the next is asked for."""
     system, path = url_to_fs(name)
     name = plain_name(name)
     with system.open(path, "rb") as file:
         if suffix_of(name) != ".zip":
-            yield _open_table(name, file, encoding)
+            yield _open_table(name, file, encoding, multiline_cells)
             return
         with zipfile.ZipFile(file) as archive:
             visible = [member for member in archive.namelist() if not PurePosixPath(member).name.startswith(".")]
@@ -72,15 +75,16 @@ def open_tables(name: str, encoding: str) -> Iterator[Table]:
             require(members, f"{name} has no {KINDS} files.")
             for member in members:
                 with archive.open(member) as member_file:
-                    yield _open_table(f"{name}/{member}", member_file, encoding)
+                    yield _open_table(f"{name}/{member}", member_file, encoding, multiline_cells)
 
 
-def _open_table(name: str, file: IO[bytes], encoding: str) -> Table:
+def _open_table(name: str, file: IO[bytes], encoding: str, multiline_cells: bool) -> Table:
     if is_gzipped(name):
         file = gzip.open(file)  # type: ignore[assignment]  # noqa: SIM115 (the caller closes what it wraps)
     if suffix_of(name) == ".parquet":
         return _parquet_table(name, file)
-    return _text_table(name, io.TextIOWrapper(file, text_encoding(encoding)))
+    lines = io.TextIOWrapper(file, text_encoding(encoding))
+    return _text_table(name, _with_cells_joined(lines) if multiline_cells else lines)
 
 
 def _parquet_table(name: str, file: IO[bytes]) -> Table:
@@ -90,34 +94,60 @@ def _parquet_table(name: str, file: IO[bytes]) -> Table:
     return Table(name, [parquet.schema_arrow.names], numbered)
 
 
-def _text_table(name: str, file: IO[str]) -> Table:
+def _text_table(name: str, file: Iterable[str]) -> Table:
     lines = (_without_unclosed_quotes(line) for line in file if line.strip(' \t\n,;|"'))
     sample = list(islice(lines, _SAMPLE_LINES))
     require(sample, f"{name} is empty.")
     if "\0" in sample[0]:
         raise UnicodeError("it has NUL characters, as UTF-16 has")
-    delimiter = find_delimiter(sample, lambda rows: sum(map(_has_four_prices, rows)), _SAMPLE_LINES)
-    if delimiter:
-        rows = (cells for _, cells in read_rows(chain(sample, lines), delimiter))
-        headers: list[list[str]] = []
-        for row in rows:
-            if _has_four_prices(row):
-                width = max(len(row), len(headers[-1]) if headers else 0)
-                return Table(name, headers, _chunks(chain([row], rows), width))
-            headers.append([cell.strip() for cell in row])
+    for data_rows in (_rows_with_four_prices, _rows_below_a_header):
+        if delimiter := find_delimiter(sample, lambda rows: len(data_rows(rows)), _SAMPLE_LINES):  # noqa: B023
+            rows = (cells for _, cells in read_rows(chain(sample, lines), delimiter))
+            top = list(islice(rows, _SAMPLE_LINES))
+            first = data_rows(top)[0]
+            headers = [[cell.strip() for cell in row] for row in top[:first]]
+            width = max(len(top[first]), len(headers[-1]) if headers else 0)
+            return Table(name, headers, _chunks(chain(top[first:], rows), width))
     raise UserError(
-        f"{name} is no table of bars: no row near its top has four prices between commas, semicolons, tabs or bars. "
-        "Give a table of open, high, low and close."
+        f"{name} is no table of bars: no row near its top has prices between commas, semicolons, tabs or bars. "
+        "Give a table of open, high, low and close, or of closes under a header."
     )
+
+
+def _rows_with_four_prices(rows: list[list[str]]) -> list[int]:
+    return [index for index, row in enumerate(rows) if len(row) >= 4 and sum(map(is_number, row)) >= 4]
+
+
+def _rows_below_a_header(rows: list[list[str]]) -> list[int]:
+    """Finds the data of a table that has fewer prices, such as Date,Close: rows with a number, as wide as a header."""
+    for index, (above, row) in enumerate(pairwise(rows), 1):
+        is_header = sum(bool(cell.strip()) for cell in above) >= 2 and not any(map(is_number, above))
+        if is_header and len(row) == len(above) and any(map(is_number, row)):
+            return [later for later in range(index, len(rows)) if len(rows[later]) == len(above)]
+    return []
+
+
+def _with_cells_joined(lines: Iterator[str]) -> Iterator[str]:
+    """Joins the lines of a quoted cell that has line breaks. A stray quote, which bars follow, joins nothing."""
+    ahead: list[str] = []
+    while line := ahead.pop(0) if ahead else next(lines, ""):
+        while line.count('"') % 2:
+            ahead += islice(lines, _MAX_LINES_IN_CELL - len(ahead))
+            closing = next((index for index, later in enumerate(ahead) if '"' in later.replace('""', "")), None)
+            if closing is None:
+                break
+            rest = "".join(ahead[: closing + 1])
+            cell = _CELL_ACROSS_LINES.search((line + rest).replace('""', ""))
+            if not cell or len(_NUMBER_BEFORE_DELIMITER.findall(cell[1])) >= 4:
+                break
+            line = (line + rest).removesuffix("\n").replace("\n", " ") + "\n"
+            del ahead[: closing + 1]
+        yield line
 
 
 def _without_unclosed_quotes(line: str) -> str:
     """Drops the quotes of a line that has an odd number. An open one would swallow the rest of the file."""
     return line.replace('"', "") if line.count('"') % 2 else line
-
-
-def _has_four_prices(row: list[str]) -> bool:
-    return sum(map(is_number, row)) >= 4
 
 
 def _chunks(rows: Iterator[list[str]], width: int) -> Iterator[pd.DataFrame]:

@@ -1,6 +1,7 @@
-"""Computes forecast metrics beside their trivial baselines, with standard errors by day, in fixed memory.
+"""Computes forecast metrics beside their baselines, with standard errors by day, in fixed memory.
 
-The baselines are *zero* (no move), *majority* (the more common direction) and *reverse* (the last move is undone).
+The baselines are *zero* (no move), *majority* (the more common direction), *reverse* (the last move is undone) and,
+where one was fitted, *linear*.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ _SUMS = (
     *("known", "huber", "error", "error_zero", "error_reverse"),
     *("moves", "bce", "right", "rises", "right_reverse"),
     *("y", "yy", "x", "xx", "xy", "x_reverse", "xx_reverse", "xy_reverse"),
+    *("pinball", "known_linear", "error_linear", "right_linear", "x_linear", "xx_linear", "xy_linear"),
 )
 _KNOWN = _SUMS.index("known")
 WITH_ERROR_BARS = ("direction_acc", "direction_edge", "mae", "mae_edge", "ic", "rank_ic")
@@ -62,6 +64,10 @@ def _jackknife_totals(by_day: Tensor, has_data: Tensor) -> Tensor:
     return by_day.sum(0) - left_out
 
 
+def _of_whole_split(totals: Tensor) -> float:
+    return float(totals[0])
+
+
 def _jackknife_error(estimates: Tensor) -> Tensor:
     """Returns the standard error from the estimates (days,) that each lack one day. A single day has none."""
     days = len(estimates)
@@ -84,6 +90,8 @@ class ForecastMetrics(Metric):
     histogram: Tensor
     #: (horizons, forecast bins, outcome bins), for the reverse baseline.
     reverse_histogram: Tensor
+    #: Likewise for the linear one.
+    linear_histogram: Tensor
 
     def __init__(self, horizons: Sequence[int], direction_weight: float) -> None:
         super().__init__()
@@ -93,6 +101,7 @@ class ForecastMetrics(Metric):
         self.add_state("sums", torch.zeros(_DAY_GROUPS, len(horizons), len(_SUMS)), dist_reduce_fx="sum")
         self.add_state("histogram", torch.zeros(_DAY_GROUPS, *bins, dtype=torch.int32), dist_reduce_fx="sum")
         self.add_state("reverse_histogram", torch.zeros(bins, dtype=torch.int32), dist_reduce_fx="sum")
+        self.add_state("linear_histogram", torch.zeros(bins, dtype=torch.int32), dist_reduce_fx="sum")
 
     def update(self, batch: Mapping[str, Tensor], scores: Mapping[str, Tensor]) -> None:
         """Adds a batch, with the ``scores`` (batch, horizons) that :meth:`~..conformer.Conformer.score` gives it."""
@@ -105,6 +114,8 @@ class ForecastMetrics(Metric):
         y = (outcome / scores["scale"]).clamp(-_LIMIT, _LIMIT)
         x = (scores["forecast"] / scores["scale"]).clamp(-_LIMIT, _LIMIT)
         x_reverse = (reverse / scores["scale"]).clamp(-_LIMIT, _LIMIT)
+        linear = scores.get("linear", torch.zeros_like(outcome))
+        x_linear = (linear / scores["scale"]).clamp(-_LIMIT, _LIMIT)
         values = {
             "known": known,
             "huber": scores["huber"],
@@ -124,6 +135,13 @@ class ForecastMetrics(Metric):
             "x_reverse": x_reverse,
             "xx_reverse": x_reverse * x_reverse,
             "xy_reverse": x_reverse * y,
+            "pinball": scores.get("pinball", torch.zeros_like(outcome)),
+            "known_linear": known & ("linear" in scores),
+            "error_linear": (linear - outcome).abs(),
+            "right_linear": (scores.get("linear_rises", rose) == rose) & moves,
+            "x_linear": x_linear,
+            "xx_linear": x_linear * x_linear,
+            "xy_linear": x_linear * y,
         }
         by_window = torch.stack([values[name].float() * known for name in _SUMS], dim=-1)
         day_group = batch["day"] % _DAY_GROUPS
@@ -136,6 +154,8 @@ class ForecastMetrics(Metric):
         reverse_bins = _bin_indices(x_reverse, _FORECAST_BINS)
         self.histogram.index_put_((day_group[:, None], horizon, x_bins, y_bins), known.int(), accumulate=True)
         self.reverse_histogram.index_put_((horizon, reverse_bins, y_bins), known.int(), accumulate=True)
+        linear_bins = _bin_indices(x_linear, _FORECAST_BINS)
+        self.linear_histogram.index_put_((horizon, linear_bins, y_bins), known.int(), accumulate=True)
 
     def compute(self) -> dict[str, Tensor]:
         sums = self.sums.cpu().double()
@@ -147,6 +167,9 @@ class ForecastMetrics(Metric):
             "return_loss": return_loss,
             "direction_loss": direction_loss,
         }
+        if total["pinball"]:
+            values["quantile_loss"] = total["pinball"] / total["known"]
+            values["loss"] = values["loss"] + values["quantile_loss"]
         by_horizon = {
             horizon: self._horizon_metrics(sums[:, index], index)
             for index, horizon in enumerate(self.horizons)
@@ -168,25 +191,28 @@ class ForecastMetrics(Metric):
 
         # The majority of the split itself, which no real forecaster could know: the baseline at its best.
         right_majority = sums["rises"] if 2 * sums["rises"][0] > moves[0] else moves - sums["rises"]
-        right_baseline = max(right_majority, sums["right_reverse"], key=lambda right: float(right[0]))
-        error_baseline = min(sums["error_zero"], sums["error_reverse"], key=lambda error: float(error[0]))
+        rivals = ("reverse", "linear") if sums["known_linear"][0] else ("reverse",)
+        right_baseline = max(right_majority, *(sums[f"right_{name}"] for name in rivals), key=_of_whole_split)
+        error_baseline = min(sums["error_zero"], *(sums[f"error_{name}"] for name in rivals), key=_of_whole_split)
         estimates = {
             "direction_acc": sums["right"] / moves,
             "direction_acc_majority": right_majority / moves,
-            "direction_acc_reverse": sums["right_reverse"] / moves,
             "direction_edge": (sums["right"] - right_baseline) / moves,
             "mae": sums["error"] / known,
             "mae_zero": sums["error_zero"] / known,
-            "mae_reverse": sums["error_reverse"] / known,
             "mae_edge": (error_baseline - sums["error"]) / known,
             "ic": _correlation(known, sums["x"], sums["y"], sums["xx"], sums["yy"], sums["xy"]),
-            "ic_reverse": _correlation(
-                known, sums["x_reverse"], sums["y"], sums["xx_reverse"], sums["yy"], sums["xy_reverse"]
-            ),
             "rank_ic": _rank_correlation(histogram),
-            "rank_ic_reverse": _rank_correlation(self.reverse_histogram[index, None].cpu().double()),
             "moves": moves,
         }
+        for name, histograms in zip(rivals, (self.reverse_histogram, self.linear_histogram), strict=False):
+            x, xx, xy = (sums[f"{product}_{name}"] for product in ("x", "xx", "xy"))
+            estimates |= {
+                f"direction_acc_{name}": sums[f"right_{name}"] / moves,
+                f"mae_{name}": sums[f"error_{name}"] / known,
+                f"ic_{name}": _correlation(known, x, sums["y"], xx, sums["yy"], xy),
+                f"rank_ic_{name}": _rank_correlation(histograms[index, None].cpu().double()),
+            }
         values = {name: estimate[0] for name, estimate in estimates.items()}
         values["days"] = has_data.sum()
         return values | {f"{name}_se": _jackknife_error(estimates[name][1:]) for name in WITH_ERROR_BARS}

@@ -6,18 +6,35 @@ from collections.abc import Mapping, Sequence
 _BASIS_POINTS = 1e4
 #: One horizon's metrics, by name.
 Metrics = Mapping[str, float]
+#: The heading of each metric's column.
+_DIRECTION_COLUMNS = {
+    "moves": "moves",
+    "direction_acc": "accuracy",
+    **{f"direction_acc_{baseline}": baseline for baseline in ("majority", "reverse", "linear")},
+    "direction_edge": "edge",
+}
+_RETURN_COLUMNS = {
+    "mae": "MAE in bp",
+    **{f"mae_{baseline}": baseline for baseline in ("zero", "reverse", "linear")},
+    "ic": "IC",
+    **{f"ic_{baseline}": baseline for baseline in ("reverse", "linear")},
+    "rank_ic": "rank IC",
+    **{f"rank_ic_{baseline}": baseline for baseline in ("reverse", "linear")},
+}
 
 
-def forecast_table(results: Mapping[str, float], horizons: Sequence[int]) -> str:
+def forecast_table(results: Mapping[str, float], horizons: Sequence[int], quantiles: Sequence[float] = ()) -> str:
     """Returns the text for results with names such as ``val/loss`` and ``val/mae/60``."""
     values = {name.partition("/")[2]: value for name, value in results.items()}
     by_horizon = {horizon: _of_horizon(values, horizon) for horizon in horizons if f"moves/{horizon}" in values}
     lines = [
         f"loss {values['loss']:.4f}",
         "",
-        _direction_table(by_horizon),
+        _table(by_horizon, _DIRECTION_COLUMNS),
         "",
-        _return_table(by_horizon),
+        _table(by_horizon, _RETURN_COLUMNS),
+        "",
+        _table(by_horizon, _uncertainty_columns(quantiles)),
         "",
         "+- is a standard error by day. To beat the baselines is to lead the best of them, by a t-test at 5%.",
         *_verdict(by_horizon),
@@ -32,33 +49,32 @@ def _of_horizon(values: Mapping[str, float], horizon: int) -> Metrics:
     return {name.removesuffix(suffix): value for name, value in values.items() if name.endswith(suffix)}
 
 
-def _direction_table(by_horizon: Mapping[int, Metrics]) -> str:
-    rows = [["bars", "moves", "accuracy", "majority", "reverse", "edge"]]
-    names = ("direction_acc", "direction_acc_majority", "direction_acc_reverse", "direction_edge")
-    for horizon, metrics in by_horizon.items():
-        rows.append([str(horizon), f"{metrics['moves']:,.0f}", *(_cell(metrics, name) for name in names)])
-    return _aligned(rows)
+def _uncertainty_columns(quantiles: Sequence[float]) -> dict[str, str]:
+    columns = {"brier": "Brier score", "brier_majority": "majority", "calibration_error": "calibration error"}
+    if quantiles:
+        columns |= {"coverage": f"in the {quantiles[-1] - quantiles[0]:.0%} interval", "interval": "its width in bp"}
+    return columns
 
 
-def _return_table(by_horizon: Mapping[int, Metrics]) -> str:
-    rows = [["bars", "MAE in bp", "zero", "reverse", "IC", "reverse", "rank IC", "reverse"]]
-    for horizon, metrics in by_horizon.items():
-        errors = [_cell(metrics, name, _BASIS_POINTS, digits=2) for name in ("mae", "mae_zero", "mae_reverse")]
-        correlations = [_cell(metrics, name) for name in ("ic", "ic_reverse", "rank_ic", "rank_ic_reverse")]
-        rows.append([str(horizon), *errors, *correlations])
-    return _aligned(rows)
+def _table(by_horizon: Mapping[int, Metrics], headings: Mapping[str, str]) -> str:
+    names = [name for name in headings if any(name in metrics for metrics in by_horizon.values())]
+    rows = [[str(horizon), *(_cell(metrics, name) for name in names)] for horizon, metrics in by_horizon.items()]
+    return aligned([["bars", *(headings[name] for name in names)], *rows])
 
 
-def _cell(metrics: Metrics, name: str, factor: float = 1, digits: int = 3) -> str:
+def _cell(metrics: Metrics, name: str) -> str:
     """Formats a metric, with its standard error if it has one."""
-    text = f"{factor * metrics[name]:.{digits}f}"
+    if name == "moves":
+        return f"{metrics[name]:,.0f}"
+    factor, digits = (_BASIS_POINTS, 2) if name.startswith(("mae", "interval")) else (1, 3)
+    text = f"{factor * metrics.get(name, math.nan):.{digits}f}"
     error = metrics.get(f"{name}_se")
     if error is None:
         return text
     return f"{text} +- ?" if math.isnan(error) else f"{text} +- {factor * error:.{digits}f}"
 
 
-def _aligned(rows: list[list[str]]) -> str:
+def aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
 
@@ -89,7 +105,7 @@ def _winning_horizons(by_horizon: Mapping[int, Metrics], edge: str) -> list[int]
     return [
         horizon
         for horizon, metrics in by_horizon.items()
-        if _is_significant(metrics[edge], metrics[f"{edge}_se"], metrics["days"])
+        if is_significant(metrics[edge], metrics[f"{edge}_se"], metrics["days"])
     ]
 
 
@@ -97,10 +113,10 @@ def _beats_weaker_baseline(metrics: Metrics) -> bool:
     """Says whether the direction's accuracy is clearly above both a coin toss and the weaker of its baselines."""
     weaker = min(metrics["direction_acc_majority"], metrics["direction_acc_reverse"])
     lead = metrics["direction_acc"] - max(weaker, 0.5)
-    return _is_significant(lead, metrics["direction_acc_se"], metrics["days"])
+    return is_significant(lead, metrics["direction_acc_se"], metrics["days"])
 
 
-def _is_significant(lead: float, standard_error: float, days: float) -> bool:
+def is_significant(lead: float, standard_error: float, days: float) -> bool:
     return lead > _critical_t(round(days)) * standard_error
 
 

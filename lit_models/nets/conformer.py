@@ -1,5 +1,8 @@
 """A Conformer (Gulati et al. 2020) over a window of bars, with heads on its last position."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -66,6 +69,7 @@ class ConformerNet(nn.Module):
         kernel: int,
         dropout: float,
         recompute: bool,
+        quantiles: Sequence[float] = (),
     ) -> None:
         super().__init__()
         self.recompute = recompute
@@ -77,10 +81,22 @@ class ConformerNet(nn.Module):
         # The first forecast is the trivial one: no move, and even odds.
         for parameter in (*self.return_head.parameters(), *self.direction_head.parameters()):
             nn.init.zeros_(parameter)
+        self.quantile_head = nn.Linear(width, horizons * len(quantiles)) if quantiles else None
+        if self.quantile_head is not None:
+            # The first quantiles are those of a random walk.
+            nn.init.zeros_(self.quantile_head.weight)
+            with torch.no_grad():
+                self.quantile_head.bias.copy_(torch.special.ndtri(torch.tensor(quantiles)).repeat(horizons))
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Maps features (batch, lookback, features) to returns and logits of a rise, each (batch, horizons)."""
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        """Maps features (batch, lookback, features) to returns and logits of a rise, each (batch, horizons).
+
+        With a quantile head, the quantiles (batch, horizons, quantiles) follow. They are sorted, so that none cross.
+        """
         x = self.embed(features.to(self.embed.weight.dtype))
         for block in self.blocks:
             x = run_block(block, self.recompute, x)
-        return self.return_head(x[:, -1]).float(), self.direction_head(x[:, -1]).float()
+        returns, logits = self.return_head(x[:, -1]).float(), self.direction_head(x[:, -1]).float()
+        if self.quantile_head is None:
+            return returns, logits
+        return returns, logits, self.quantile_head(x[:, -1]).float().view(*returns.shape, -1).sort().values

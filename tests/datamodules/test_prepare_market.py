@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from litrig.core import UserError
 from litrig.datamodules.prepare import prepare_market
-from litrig.datamodules.prepare.market import cells
+from litrig.datamodules.prepare.market import cells, times
 
 TIMES = [datetime(2024, 1, 31, 10, tzinfo=UTC) + timedelta(hours=hours) for hours in range(30)]
 CLOSES = [1200.5 + 3.25 * (number * number % 7) + number for number in range(31)]
@@ -64,6 +64,23 @@ SPELLINGS = {
     .replace("11:00:00.000 GMT+0000", "19:00:00 UTC+8"),
     "two spaces, a stray quote": lines("{t:%Y%m%d  %H:%M:%S},{o},{h},{l},{c},{v}").replace(",1003", ',"1003'),
     "timestamp and time": lines("{t:%Y-%m-%d},{t:%H:%M},{o},{h},{l},{c},{v}", "Timestamp,Time,o,h,l,c,v"),
+    "six names over seven fields": lines(
+        "{t:%Y-%m-%d},{t:%H:%M:%S},{o},{h},{l},{c},{v}", "Date,Open,High,Low,Close,Volume"
+    ),
+    "no name for the index, as R writes": lines(header="Open,High,Low,Close,Volume"),
+    "a line break in a cell": lines("{s},,{o},{h},{l},{c},{v}", "time,note,o,h,l,c,v").replace(
+        ",,1200.5,", ',"halted,\n\n""twice""\n",1200.5,'
+    ),
+    "two stray quotes": lines().replace(",1003", ',"1003').replace(",1005", ',1005"'),
+    "Chinese": lines("{t:%Y-%m-%d %H:%M},{o},{c},{h},{l},{v},9", "时间,开盘,收盘,最高,最低,成交量,成交额"),
+    "Polish": lines(
+        "{t:%Y-%m-%d},{t:%H:%M},{o},{h},{l},{c},{v}", "Data,Czas,Otwarcie,Najwyższy,Najnizszy,Zamknięcie,Wolumen"
+    ),
+    "shares": lines(
+        "{t:%d-%B-%Y %H:%M},{o},{h},{l},{c},{v},7",
+        "Date,Open Price,High Price,Low Price,Close Price,No.of Shares,No. of Trades",
+    ),
+    "the volume's unit": lines("{s},{o},{h},{l},{c},9,{v}", "unix,open,high,low,close,Volume USD,Volume BTC"),
     "month names": lines('"{t:%b %d, %Y %H:%M}",{o},{h},{l},{c},{v}'),
     "three header rows": lines(
         "{t:%Y-%m-%d %H:%M}+00:00,{c},{h},{l},{o},{v}",
@@ -130,9 +147,9 @@ def test_bad_rows_and_duplicates_are_dropped_and_reported(litrig):
             {"date_order": "dmy"},
         ),
         (
-            lines(header="data,abertura,max,min,fechamento,volume"),
+            lines(header="kedy,prva,max,min,posledna,volume"),
             "no column for timestamp, open, close.*with columns",
-            {"columns": "timestamp=DATA,open=abertura,close=5"},
+            {"columns": "timestamp=KEDY,open=prva,close=5"},
         ),
         (
             lines("{s},{o:.0f}000000000,{h:.0f}000000000,{l:.0f}000000000,{c:.0f}000000000,1"),
@@ -143,9 +160,9 @@ def test_bad_rows_and_duplicates_are_dropped_and_reported(litrig):
         (lines("{s},{c},{h},{l},{o},{v}", None), "close seems to come before its open", {"columns": "open=5,close=2"}),
         (lines().encode("utf-16"), "Give its encoding", {"encoding": "utf-16"}),
         (
-            lines("{t:%Y-%m-%d},{t:%H:%M},{o},{h},{l},{c}", "date,hora,o,h,l,c"),
+            lines("{t:%Y-%m-%d},{t:%H:%M},{o},{h},{l},{c}", "date,hodina,o,h,l,c"),
             "lack their clock",
-            {"columns": "time=hora"},
+            {"columns": "time=hodina"},
         ),
     ],
     ids=["day or month", "unknown columns", "price scale", "comma", "close first", "encoding", "clock"],
@@ -202,7 +219,19 @@ def test_files_of_two_bar_sizes_are_refused():
 def test_any_time_in_any_spelling(moments, spelling):
     column = pd.Series([moment.strftime(spelling) for moment in moments])
     expected = [moment.replace(microsecond=0, tzinfo=UTC) for moment in moments]
-    assert list(cells.times(column, None, True, "UTC", "x")) == expected
+    assert list(pd.to_datetime(times.parse(column, None, True, "x").moments("UTC"), unit="ms", utc=True)) == expected
+
+
+@given(
+    st.lists(st.datetimes(datetime(1900, 1, 1), datetime(2100, 1, 1)), min_size=1, max_size=4),
+    st.sampled_from(["%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y%m%d", "%d/%m/%Y", "%m/%d/%Y", "%Y-%m-%dT%H:%M:%S-03:30", "%s"]),
+    st.booleans(),
+)
+def test_a_column_of_one_spelling_reads_as_it_would_among_others(moments, spelling, day_first):
+    texts = [moment.strftime(spelling) for moment in moments]
+    alone, mixed = (times.parse(pd.Series(column), None, day_first, "x") for column in (texts, [*texts, "never"]))
+    for read in (times.Written.moments, times.Written.dates):
+        assert read(alone, "Asia/Tokyo").tolist() == read(mixed, "Asia/Tokyo").tolist()[:-1]
 
 
 @given(st.lists(st.integers(1, 10**12), min_size=1, max_size=4), st.sampled_from([",.", ".,", " ,", "'."]))

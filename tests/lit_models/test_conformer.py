@@ -13,7 +13,9 @@ from litrig import workflows
 from litrig.datamodules.market.features import FEATURES
 from litrig.datamodules.prepare.demo import synthetic_bars
 from litrig.lit_models import Conformer
+from litrig.lit_models.forecast.linear import LinearBaseline
 from litrig.lit_models.forecast.metrics import ForecastMetrics
+from litrig.lit_models.forecast.uncertainty import UncertaintyMetrics
 from tests.projects import telemetry
 
 SHAPE = {"features": 3, "lookback": 6, "horizons": [1, 4]}
@@ -99,6 +101,34 @@ def test_metrics_equal_their_definitions_in_fixed_memory():
     assert result["rank_ic/4"] == pytest.approx(known.x.rank().corr(known.y.rank()), abs=0.005)
 
 
+def test_the_linear_baseline_recovers_a_linear_rule_and_shrinks_noise():
+    batch = random_batch(20_000, days=50)
+    rule = 0.005 * batch["features"][:, -2, 1].float() + 0.001
+    batch["returns"] = torch.stack([rule, torch.zeros(20_000)], dim=1) + 0.002 * torch.randn(20_000, 2)
+    batches = [{name: values[rows] for name, values in batch.items()} for rows in torch.arange(20_000).split(999)]
+    returns, scores = LinearBaseline.fit(batches, [1, 4], (0, 50 * 86_400_000))(batch["features"], batch["volatility"])
+    assert (returns[:, 0] - rule).std() < 1e-4
+    assert ((scores[:, 0] > 0) == (rule > 0)).float().mean() > 0.97
+    # Least squares would leave 0.002 times the root of 18 / 20,000, which is 6e-5.
+    assert returns[:, 1].std() < 3e-5
+    assert LinearBaseline.fit([], [1, 4], (0, 1)) is None
+
+
+def test_calibration_and_coverage_equal_their_definitions():
+    returns = torch.tensor([[0.02], [-0.01], [0.01], [0.03], [0.0], [9.0]])
+    known = torch.tensor([[True]] * 5 + [[False]])
+    scores = {"p_rise": torch.tensor([[0.6], [0.6], [0.9], [0.9], [0.1], [0.1]]), "moves": known & (returns != 0)}
+    metric = UncertaintyMetrics([1], [0.1, 0.9])
+    metric.update(
+        {"returns": returns, "known": known}, scores | {"quantiles": torch.tensor([-0.005, 0.025]).expand(6, 1, 2)}
+    )
+    expected = {"brier": (0.16 + 0.36 + 0.01 + 0.01) / 4, "brier_majority": 3 / 16, "calibration_error": 0.1}
+    expected |= {"coverage": 0.6, "interval": 0.03, "below_0.1": 0.2, "below_0.9": 0.8}
+    assert {name.removesuffix("/1"): value.item() for name, value in metric.compute().items()} == pytest.approx(
+        expected
+    )
+
+
 def train(folder, signal):
     pq.write_table(synthetic_bars(signal=signal), folder / "bars.parquet")
     workflows.fit("conformer-demo", folder / "run", data={"path": folder / "bars.parquet"}, trainer={"max_steps": 150})
@@ -115,7 +145,11 @@ def test_the_planted_signal_is_found(planted):
     # The best possible is 0.726, the chance that a standard normal is above -0.6.
     assert 0.69 < measured["test/direction_acc/1"] < 0.75
     assert max(measured["test/direction_acc_majority/1"], measured["test/direction_acc_reverse/1"]) < 0.53
-    assert "On direction the model beats the baselines" in str(measured)
+    # The signal is linear in the features, so the linear baseline finds it too, and the verdict must not flatter.
+    assert 0.69 < measured["test/direction_acc_linear/1"] < 0.75
+    lead = measured["test/direction_acc/1"] - measured["test/direction_acc_linear/1"]
+    assert measured["test/direction_edge/1"] == pytest.approx(lead, abs=1e-6)
+    assert "On direction the model beats the baselines at no horizon" in str(measured)
     assert {"train/return_loss", "train/direction_loss", "train/direction_acc/15"} <= set(telemetry(planted)[-1])
 
 
@@ -158,6 +192,56 @@ def test_too_little_history_and_another_bar_size_are_named(planted, litrig):
     printed = litrig("forecast", planted, "mixed.csv")
     assert "SYNTHETIC1 has 10" in printed
     assert printed.count("\nSYNTHETIC0,") == 3
+
+
+def test_predict_has_the_return_that_followed(planted):
+    predicted = pq.read_table(workflows.predict(planted)).to_pandas().set_index(["ticker", "timestamp"])
+    closes = synthetic_bars().to_pandas().set_index(["ticker", "timestamp"]).close
+    expected = (closes.groupby("ticker").shift(-15) / closes - 1)[predicted.index]
+    np.testing.assert_allclose(predicted["realised_return/15"], expected, atol=1e-7)
+    assert expected.isna().sum() == 4 * 14
+
+
+def test_quantiles_an_extra_column_and_the_zone_reach_the_forecast(litrig):
+    bars = synthetic_bars(bars=4000, signal=0).to_pandas()
+    # The user's column knows the next move's direction, and nothing else does.
+    bars["tip"] = 500 + np.sign(bars.groupby("ticker").close.diff().shift(-1))
+    bars.assign(timestamp=bars.timestamp.dt.tz_convert("Asia/Tokyo").dt.tz_localize(None)).to_csv("bars.csv")
+    litrig("prepare", "market", "bars.csv", "--out=data", "--extra_columns=tip", "--timezone=Asia/Tokyo")
+    fit = ["fit", "--config=conformer-demo", "--data.path=data", "--run_dir=run", "--trainer.max_steps=150"]
+    litrig(*fit, "--model.quantiles=[0.9,0.1]")
+    measured = workflows.test("run")
+    assert measured["test/direction_acc/1"] > 0.95
+    assert measured["test/coverage/1"] == pytest.approx(0.8, abs=0.04)
+    # A random walk's interval would be 2.56 standard deviations, which are 15 bp on average.
+    assert measured["test/interval/1"] < 0.8 * 2.56 * 15e-4
+    assert "in the 80% interval" in str(measured)
+    assert "extra_columns" in litrig("test", "run", "--data.extra_columns=[]", status=2)
+
+    predicted = pq.read_table(workflows.predict("run")).to_pandas().iloc[-1]
+    last_line = len(bars) - 1
+    Path("recent.csv").write_text("\n".join(Path("bars.csv").read_text().splitlines()[: last_line + 1]))
+    row = workflows.forecast(workflows.export("run", "export"), "recent.csv", plot="f.png")[-3]
+    assert pd.Timestamp(row["timestamp"]) == predicted.timestamp
+    assert [row[name] for name in ("q0.1", "return", "q0.9")] == pytest.approx(
+        predicted[["q0.1/1", "return/1", "q0.9/1"]].tolist(), abs=1e-7
+    )
+    assert "horizon,return,p_rise,q0.1,q0.9" in litrig("forecast", "run", "recent.csv")
+
+
+def test_a_horizon_that_training_never_saw_is_not_forecast(litrig):
+    pq.write_table(synthetic_bars(bars=300), "bars.parquet")
+    fit = ["fit", "--config=conformer-demo", "--data.path=bars.parquet", "--run_dir=run", "--trainer.max_steps=3"]
+    litrig(*fit, "--data.horizons=[1,390]")
+    printed = litrig("forecast", "run", "bars.parquet")
+    assert "Training had no target 390 bars ahead" in printed
+    assert ",390," not in printed
+    assert "no target 390 bars ahead" in litrig("predict", "run")
+    assert pq.read_table("run/predictions.parquet").to_pandas().isna().all()[["return/1", "return/390"]].tolist() == [
+        False,
+        True,
+    ]
+    assert "no target 390 bars ahead" in litrig("backtest", "run", "--horizon=390", status=2)
 
 
 def test_a_forecast_says_when_it_had_to_assume_a_zone(planted, litrig):

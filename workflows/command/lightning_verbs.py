@@ -83,9 +83,19 @@ def lightning_quietened() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-@lightning_quietened()
 def run_verb(verb: str, args: list[str], python_options: PythonOptions | None = None) -> Result:
     """Runs a verb on LightningCLI's arguments, among which ``--config`` may name a preset."""
+    return _run_cli(verb, args, python_options, RigCLI).result
+
+
+def opened_for(verb: str, options: Mapping[str, Any], cli_class: type[RigCLI]) -> RigCLI:
+    """Runs a subclass's own version of a verb, for a caller that needs the run's model and data."""
+    python_options = PythonOptions(options)
+    return _run_cli(verb, python_options.args, python_options, cli_class)
+
+
+@lightning_quietened()
+def _run_cli(verb: str, args: list[str], python_options: PythonOptions | None, cli_class: type[RigCLI]) -> RigCLI:
     search_working_folder()
     our_classes("data")  # imports them, so that a bare name such as TokenFiles is found
     if verb != "fit" and args and not args[0].startswith("-"):
@@ -110,7 +120,7 @@ def run_verb(verb: str, args: list[str], python_options: PythonOptions | None = 
         trained = open_trained(_chosen_checkpoint(run_dir, ckpt_path))
         if saved := saved_config(trained, options, local_config(run_dir) if run_dir else {}):
             args = ["--config", json.dumps(saved), *args]
-    return RigCLI(verb, args, trained, python_options).result
+    return cli_class(verb, args, trained, python_options)
 
 
 def fit_options(args: list[str]) -> list[Option]:
@@ -133,14 +143,14 @@ def _with_presets_as_files(args: list[str]) -> list[str]:
     return args
 
 
-def _show_help(verb: str, args: list[str]) -> Result:
+def _show_help(verb: str, args: list[str]) -> RigCLI:
     """Prints the help and raises SystemExit, as argparse does."""
     if args[-1] in ("--model.help", "--data.help"):
         section = args[-1].removeprefix("--").removesuffix(".help")
         if named_class := last_value(read_options(args), f"{section}.class_path"):
             args = [*args, named_class]
     try:
-        return RigCLI(verb, args).result
+        return RigCLI(verb, args)
     except SystemExit:
         if "-h" in args or "--help" in args:
             show(summary(verb))

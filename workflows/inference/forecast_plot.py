@@ -43,6 +43,10 @@ def _draw_prices(axes: "Axes", closes: np.ndarray, forecasts: list[dict[str, Any
     prices = [closes[-1] * (1 + row["return"]) for row in forecasts]
     axes.plot(np.arange(1 - len(closes), 1), closes, label="close")
     axes.plot([0, *horizons], [closes[-1], *prices], "o--", markersize=3, label="forecast")
+    if quantiles := [name for name in forecasts[0] if name.startswith("q")]:
+        low, high = ([closes[-1] * (1 + row[name]) for row in forecasts] for name in (quantiles[0], quantiles[-1]))
+        label = f"{quantiles[0]} to {quantiles[-1]}"
+        axes.fill_between([0, *horizons], [closes[-1], *low], [closes[-1], *high], color="C1", alpha=0.2, label=label)
     axes.set_title(f"{forecasts[0]['ticker']}, from {forecasts[0]['timestamp']}", loc="left", parse_math=False)
     axes.ticklabel_format(axis="y", useOffset=False)
 

@@ -33,10 +33,13 @@ def save_figure(figure: "Figure", path: Path) -> None:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
 
 
+def as_text_cell(text: str) -> str:
+    """Keeps a spreadsheet from running a cell such as =CMD() as a formula."""
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+
+
 def _format_cell(value: Any, spec: str) -> str:
-    if spec == "s" and value.startswith(_FORMULA_STARTS):
-        return f"'{value}"  # or a spreadsheet would run a cell such as =CMD() as a formula
-    return format(value, spec)
+    return as_text_cell(value) if spec == "s" else format(value, spec)
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]], formats: Mapping[str, str]) -> str:

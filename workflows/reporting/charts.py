@@ -5,7 +5,7 @@ A metric's name goes in an HTML caption, so it can wrap, and matplotlib never se
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple
@@ -82,13 +82,9 @@ def chart_html(title: str, curves: Sequence[Curve], last_step: int) -> str:
 
 
 def _svg(curves: Sequence[Curve], last_step: int, is_log: bool) -> str:
-    from matplotlib import style, ticker
-    from matplotlib.figure import Figure
+    from matplotlib import ticker
 
-    # "default" sets the user's own matplotlibrc aside.
-    with style.context(["default", _STYLE]):
-        figure = Figure()
-        axes = figure.subplots()
+    def draw(axes: "Axes") -> None:
         for curve in curves:
             _draw(axes, curve)
         axes.set_xlim(0, last_step)
@@ -104,6 +100,19 @@ def _svg(curves: Sequence[Curve], last_step: int, is_log: bool) -> str:
             axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(lambda value, _: _short_number(value))
+
+    return svg_of(draw)
+
+
+def svg_of(draw: Callable[["Axes"], None]) -> str:
+    """Returns the <svg> of a chart in the report's style, whose content ``draw`` gives."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    # "default" sets the user's own matplotlibrc aside.
+    with style.context(["default", _STYLE]):
+        figure = Figure()
+        draw(figure.subplots())
         file = io.StringIO()
         figure.savefig(file, format="svg", transparent=True, metadata=_NO_METADATA)
     # The XML declaration and the doctype before this tag have no place inside HTML.

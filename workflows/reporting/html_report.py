@@ -26,12 +26,16 @@ from .charts import Curve, Point, chart_html, color_of
 
 #: These keys of a telemetry row say when it was written.
 _NOT_METRICS = ("step", "time", "epoch")
-#: Matches the standard errors and sample counts that come with some metrics.
-_NOT_DRAWN = re.compile(r"(_se|/days|/moves)/")
+#: Matches the standard errors, sample counts and details that come with some metrics.
+_NOT_DRAWN = re.compile(r"(_se|/days|/moves|/below_[\d.]+)/")
 #: Matches what a baseline adds to its metric's name, as in val/mae_zero/5 or val/copy/tail_mrr.
-_BASELINE = re.compile(r"_(majority|reverse|zero)(?=/\d+$)|(?<=/)(frequent|copy)/")
+_BASELINE = re.compile(r"_(majority|reverse|zero|linear)(?=/\d+$)|(?<=/)(frequent|copy)/")
 #: The template has this near its top, and only a file that has it is overwritten.
 _REPORT_MARKER = b'content="litrig report"'
+_LEGEND = (
+    "Curves are by optimizer step, and the figure above each is its latest value. "
+    "A dashed line is a restart, and a dotted one a baseline."
+)
 _RESULTS_SHOWN = 4
 _SAMPLES_SHOWN = 6
 
@@ -49,15 +53,19 @@ def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report.html") -> P
     names = [run.folder.root.name for run in found]
     if len(set(names)) < len(names):
         names = [str(run.folder) for run in found]
-    template = Template((Path(__file__).parent / "report.html").read_text(encoding="utf-8"))
-    page = template.substitute(
-        title=escape(", ".join(names)),
-        runs=_cards_html(names, found),
-        charts=_charts_html(found) + _samples_html(names, found),
-        config=_differences_html(names, found) + _configs_html(names, found),
+    body = (
+        f'<div class="runs">{_cards_html(names, found)}</div>\n<p>{_LEGEND}</p>\n'
+        f"{_charts_html(found)}{_samples_html(names, found)}\n"
+        f"<h2>Config</h2>\n{_differences_html(names, found)}{_configs_html(names, found)}"
     )
-    write_text(target, page)
+    write_text(target, page("report", ", ".join(names), body))
     return target
+
+
+def page(verb: str, title: str, body: str) -> str:
+    """Returns a whole page that a verb writes. ``title`` is text, and ``body`` is HTML."""
+    template = Template((Path(__file__).parent / "report.html").read_text(encoding="utf-8"))
+    return template.substitute(verb=verb, title=escape(title), body=body)
 
 
 class _Run:

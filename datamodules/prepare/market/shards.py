@@ -1,5 +1,6 @@
 """Turns files of price bars into monthly shards. Rows are first spooled by month, so memory holds one month."""
 
+import json
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -15,10 +16,12 @@ from ....core.files import atomic_folder, natural_key, write_json
 from ....core.messages import counted
 from ....core.run.folder import FORMAT, StrPath
 from ...market.bars import Bars, bar_size_text, merge, time_text, unsorted_bars
-from ...market.shard_catalog import FORMAT_KEY
+from ...market.shard_catalog import ADJUSTED_KEY, FORMAT_KEY, READING_KEY
 from ..sources import list_files, new_folder
 from ..tables import KINDS, is_table_file
-from .files import ReadOptions, Understood, read_bars
+from .files import Understood, check_reports, read_bars
+from .options import ReadOptions
+from .tickers import warn_of_letter_case
 
 _SPOOL_ROWS = 2_000_000
 _MAX_CONFLICT_SHARE = 0.05
@@ -31,23 +34,31 @@ def prepare_market(inputs: StrPath | Sequence[StrPath], out: StrPath, **options:
     Args:
         inputs: CSV, TSV or Parquet files, gzipped or zipped or not; folders, globs or URLs of them.
         out: The folder to make. It appears whole or not at all.
-        **options: Those of :class:`~.files.ReadOptions`.
+        **options: Those of :class:`~.options.ReadOptions`.
     """
     folder = new_folder(out)
     read_options = ReadOptions(**options)
     files = list_files(inputs, is_table_file, KINDS)
     reports: list[Understood] = []
+    adjusted: set[str] = set()
+    unadjusted: set[str] = set()
     with atomic_folder(folder) as partial:
         spool = partial / "spool"
         pending: list[Bars] = []
+        pending_rows = 0
         for name in tqdm(files, "Reading", unit="file", leave=False, delay=1, disable=None):
             for bars in read_bars(name, read_options, reports):
+                (adjusted if bars.adjusted else unadjusted).update(bars.names)
                 pending.append(bars)
-                if sum(map(len, pending)) >= _SPOOL_ROWS:
+                pending_rows += len(bars)
+                if pending_rows >= _SPOOL_ROWS:
                     _flush_by_month(pending, spool)
+                    pending_rows = 0
         _flush_by_month(pending, spool)
-        meta = {"kind": "litrig-bars", "format": FORMAT, "bar_ms": common_bar_size(reports)}
-        meta |= _write_shards(spool, partial)
+        check_reports(reports, read_options)
+        meta: dict[str, Any] = {"kind": "litrig-bars", "format": FORMAT, "bar_ms": common_bar_size(reports)}
+        meta |= _write_shards(spool, partial, read_options, adjusted - unadjusted)
+        warn_of_letter_case(meta["tickers"])
         shutil.rmtree(spool)
         meta["files"] = [vars(report) | {"name": Path(report.name).name} for report in reports]
         write_json(partial / "meta.json", meta)
@@ -116,23 +127,36 @@ def require_few_conflicts(conflicts: int, rows: int) -> None:
     )
 
 
-def _write_shards(spool: Path, folder: Path) -> dict[str, Any]:
+def _write_shards(spool: Path, folder: Path, options: ReadOptions, adjusted: set[str]) -> dict[str, Any]:
     """Writes one sorted shard for each month in the spool. Returns the keys that they add to meta.json."""
     counts: Counter[str] = Counter()
     tickers = set()
     extreme_times = []
+    reading: dict[str, object] = {"timezone": options.timezone, "market_rules": options.market_rules}
+    reading["extra_columns"] = options.extras
+    if options.adjusted is not None:
+        reading["adjusted"] = options.adjusted
     for month in sorted(spool.iterdir()):
-        parts = [unsorted_bars(pq.read_table(file)) for file in sorted(month.iterdir(), key=natural_key)]
+        files = sorted(month.iterdir(), key=natural_key)
+        parts = [unsorted_bars(pq.ParquetFile(file).read(), options.extras) for file in files]
         rows = sum(map(len, parts))
         bars, conflicts = without_duplicates(parts)
         counts.update(bars=len(bars), duplicates=rows - len(bars), conflicts=conflicts, shards=1)
         tickers.update(bars.names)
         extreme_times += [int(bars.time.min()), int(bars.time.max())]
-        table = bars.to_table().replace_schema_metadata({FORMAT_KEY: str(FORMAT)})
+        metadata = {FORMAT_KEY: str(FORMAT), READING_KEY: json.dumps(reading)}
+        if names := sorted(adjusted.intersection(bars.names)):
+            metadata[ADJUSTED_KEY] = json.dumps(names)
+        table = bars.to_table().replace_schema_metadata(metadata)
         pq.write_table(table, folder / f"ohlcv_{month.name}.parquet", compression="zstd")
     require_few_conflicts(counts["conflicts"], counts["bars"])
     first, last = time_text(min(extreme_times)), time_text(max(extreme_times))
-    return {**counts, "tickers": sorted(tickers), "first": first, "last": last}
+    content = {
+        "tickers": sorted(tickers),
+        "adjusted": sorted(adjusted & tickers),
+        "extra_columns": list(options.extras),
+    }
+    return {**counts, **content, "first": first, "last": last}
 
 
 def describe_market(meta: dict[str, Any]) -> str:
@@ -148,6 +172,12 @@ def describe_market(meta: dict[str, Any]) -> str:
     size = f"{bar_size_text(meta['bar_ms'])} " if meta["bar_ms"] else ""
     lines.append(f"{meta['bars']:,} {size}bars of {ticker_list}, from {meta['first']} to {meta['last']} UTC.")
 
+    if meta.get("extra_columns"):
+        lines.append(f"Kept as features: {', '.join(meta['extra_columns'])}.")
+    if adjusted := meta.get("adjusted"):
+        lines.append(
+            f"The prices of {counted(len(adjusted), 'ticker')} are adjusted, so their large moves count as real."
+        )
     if zone := next(filter(None, (file.get("assumed_zone") for file in files)), None):
         lines.append(f"Times that name no zone were taken as {zone}{'; see --timezone' if zone == 'UTC' else ''}.")
     conflicts = f" ({meta['conflicts']:,} with another close; the last was kept)" if meta["conflicts"] else ""
@@ -161,4 +191,6 @@ def _describe_file(file: dict[str, Any]) -> str:
     text = f"{file['name']}: {columns}{'' if 'volume' in file['columns'] else ', no volume'}"
     if file["bad_rows"]:
         text += f"\n  {file['bad_rows']:,} of {file['rows']:,} rows are bad, such as: {file['first_bad_row']}"
+    if file.get("off_scale_rows"):
+        text += f"\n  {file['off_scale_rows']:,} of those have prices that are off by a factor, as in another unit."
     return text
