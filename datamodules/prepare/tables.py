@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -47,7 +48,7 @@ def is_table_file(name: str) -> bool:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell.strip()))
+    return bool(_NUMBER.fullmatch(unicodedata.normalize("NFKC", cell).strip()))
 
 
 @contextlib.contextmanager
@@ -105,6 +106,9 @@ def _text_table(name: str, file: Iterable[str]) -> Table:
             rows = (cells for _, cells in read_rows(chain(sample, lines), delimiter))
             top = list(islice(rows, _SAMPLE_LINES))
             first = data_rows(top)[0]
+            # A first bar that lacks a price is a bad row to count, and no title.
+            while first > 1 and len(top[first - 1]) == len(top[first]) and sum(map(is_number, top[first - 1])) >= 3:
+                first -= 1
             headers = [[cell.strip() for cell in row] for row in top[:first]]
             width = max(len(top[first]), len(headers[-1]) if headers else 0)
             return Table(name, headers, _chunks(chain(top[first:], rows), width))

@@ -81,6 +81,8 @@ SPELLINGS = {
         "Date,Open Price,High Price,Low Price,Close Price,No.of Shares,No. of Trades",
     ),
     "the volume's unit": lines("{s},{o},{h},{l},{c},9,{v}", "unix,open,high,low,close,Volume USD,Volume BTC"),
+    "full-width digits": lines().translate({digit: digit + 0xFEE0 for digit in b"0123456789"}),
+    "an epoch with thousands marks": lines('"{s:,}",{o},{h},{l},{c},{v}'),
     "month names": lines('"{t:%b %d, %Y %H:%M}",{o},{h},{l},{c},{v}'),
     "three header rows": lines(
         "{t:%Y-%m-%d %H:%M}+00:00,{c},{h},{l},{o},{v}",
@@ -194,6 +196,18 @@ def test_what_is_ambiguous_is_refused_with_the_option_that_settles_it(content, m
 def test_what_is_no_table_of_bars_is_refused(content, message):
     with pytest.raises(UserError, match=message):
         prepared(content)
+
+
+@pytest.mark.parametrize("header", [HEADER, None])
+def test_a_bad_first_row_is_counted_and_decides_nothing(header):
+    frame, meta = prepared(lines(header=header).replace(",1200.5,", ",n/a,", 1))
+    assert (rows_of(frame), meta["files"][0]["bad_rows"]) == (BARS[1:], 1)
+
+
+@pytest.mark.parametrize(("volume", "close"), [("25259,1", 4.252), ("7,459,400", 4252)])
+def test_the_volume_settles_what_a_comma_in_the_prices_is(volume, close):
+    frame, _ = prepared(lines(f"{{s}};4,255;4,256;4,251;4,252;{volume}", "t;o;h;l;c;v"))
+    assert set(frame.close) == {close}
 
 
 def test_files_of_two_bar_sizes_are_refused():

@@ -3,6 +3,8 @@
 ``source`` is the name of the file, for error messages.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -23,6 +25,11 @@ def as_text(column: pd.Series) -> pd.Series:
     return column.astype("string").fillna("").str.strip()
 
 
+def with_plain_digits(text: pd.Series) -> pd.Series:
+    """Rewrites the full-width digits and marks that East Asian keyboards type."""
+    return text if pc.all(pc.string_is_ascii(pa.array(text))).as_py() is not False else text.str.normalize("NFKC")
+
+
 def all_match(column: pd.Series, pattern: str) -> bool:
     """Returns whether the cells are all text of this pattern. It is the quick test for a column that needs no care."""
     cells = pa.array(column)
@@ -30,18 +37,13 @@ def all_match(column: pd.Series, pattern: str) -> bool:
     return is_text and bool(pc.all(pc.match_substring_regex(cells, f"^(?:{pattern})$"), skip_nulls=False).as_py())
 
 
-def decimal_mark(columns: list[pd.Series], source: str) -> str:
-    """Returns "." or ",", whichever marks the decimals in these columns of prices."""
-    texts = [column for column in columns if not is_numeric_dtype(column)]
-    if not texts:
-        return "."
-    cells = as_text(pd.concat(texts))
+def decimal_mark(prices: list[pd.Series], source: str, others: Sequence[pd.Series] = ()) -> str:
+    """Returns "." or ",", whichever marks the decimals in these prices, or else in the ``others`` beside them."""
+    cells = _joined_text(prices)
     if not cells.str.contains(",", regex=False).any() and _count_sure_decimals(cells[:100], r"\.", ","):
         return "."
-    points = _count_sure_decimals(cells, mark=r"\.", other_mark=",")
-    commas = _count_sure_decimals(cells, mark=",", other_mark=r"\.")
-    if points or commas:
-        return "." if points >= commas else ","
+    if mark := _sure_mark(cells) or _sure_mark(_joined_text(others), min_share=0.2):
+        return mark
     # Prices such as 999 and 1.002 in one table suggest thousands.
     if cells.str.fullmatch(r"\d{3}").any() and cells.str.fullmatch(r"[1-9]\.\d{3}").any():
         raise UserError(f"In {source}, points may mark thousands or decimals. Give --decimal , or --decimal .")
@@ -54,13 +56,25 @@ def decimal_mark(columns: list[pd.Series], source: str) -> str:
     return "."
 
 
+def _joined_text(columns: Sequence[pd.Series]) -> pd.Series:
+    texts = [column for column in columns if not is_numeric_dtype(column)]
+    return as_text(pd.concat(texts)) if texts else pd.Series([], dtype="string")
+
+
+def _sure_mark(cells: pd.Series, min_share: float = 0) -> str | None:
+    points = _count_sure_decimals(cells, mark=r"\.", other_mark=",")
+    commas = _count_sure_decimals(cells, mark=",", other_mark=r"\.")
+    return ("." if points >= commas else ",") if max(points, commas) > min_share * len(cells) else None
+
+
 def _count_sure_decimals(cells: pd.Series, mark: str, other_mark: str) -> int:
     """Counts the cells in which the mark cannot be grouping thousands."""
     patterns = (
-        mark + r"(?:\d{1,2}|\d{4,})(?:\D|$)",  # 1.5 or 1.2345
+        mark + r"(?:\d{1,2}|\d{4,})(?:[^\d.,]|$)",  # 1.5 or 1.2345, but not 12,34,567
         r"^\D*0" + mark,  # 0.123
         r"\d{4}" + mark,  # 1234.567
         other_mark + r"\d{3}" + mark,  # 1,234.567
+        other_mark + r"\d{3}" + other_mark,  # 1,234,567
     )
     return int(cells.str.contains("|".join(patterns)).sum())
 
@@ -72,7 +86,7 @@ def numbers(column: pd.Series, decimal: str) -> np.ndarray:
     if decimal == "." and all_match(column, r"\$?-?\d+(?:\.\d*)?|null|"):
         digits = pc.utf8_ltrim(pa.array(column), "$nul")
         return pc.cast(pc.if_else(pc.equal(digits, ""), None, digits), pa.float64()).to_numpy(zero_copy_only=False)
-    text = as_text(column).str.replace(_CURRENCY_SIGNS_AND_SPACES, "", regex=True).str.upper()
+    text = with_plain_digits(as_text(column)).str.replace(_CURRENCY_SIGNS_AND_SPACES, "", regex=True).str.upper()
     thousands_mark = "," if decimal == "." else r"\."
     # A thousands mark must have three digits after it. Dropping any other would misread 1,5 as 15.
     has_stray_mark = text.str.contains(thousands_mark + r"(?:\d{0,2}|\d{4,})(?:\D|$)")

@@ -13,6 +13,7 @@ from .cells import as_text, numbers
 from .names import SYNONYMS, Synonyms, normalized
 
 _HOW_TO_MAP = "Name them with --columns timestamp=NAME,open=NAME,high=NAME,low=NAME,close=NAME,volume=NAME"
+_ROWS_SAMPLED = 5
 _TICKER = re.compile(r"[\^A-Za-z][\w./=^-]*")
 #: Matches a name such as Volume BTC or Trade Volume, but not that of a part of the volume or of its worth.
 _ANY_VOLUME = re.compile(r"(?!.*(quote|taker|buy|sell|avg|average|weighted|ratio|change|usd$)).*volume.*")
@@ -22,12 +23,17 @@ def _filled_cells(row: list[str]) -> int:
     return sum(map(bool, row))
 
 
+def _typical_row(rows: pd.DataFrame) -> list[str]:
+    """Returns the cells of the first row that has as many numbers as any near the top, since some may be bad."""
+    top = rows[:_ROWS_SAMPLED].to_numpy(object, na_value="")
+    return max(([str(cell).strip() for cell in row] for row in top), key=lambda row: sum(map(is_number, row)))
+
+
 def column_names(table: Table, rows: pd.DataFrame, synonyms: Synonyms) -> list[str]:
     """Returns a name for each column, from the header row with the most known names; or [] if there is no header."""
     width = rows.shape[1]
     known = {name for names in synonyms.values() for name in names}
-    is_narrow = sum(is_number(str(cell)) for cell in rows.iloc[0]) < 4
-    enough = 2 if is_narrow else 4
+    enough = 4 if sum(map(is_number, _typical_row(rows))) >= 4 else 2
     candidates = [row for row in table.headers if _filled_cells(row) >= enough or normalized(row[0]) in known]
     padded = [(row + [""] * width)[:width] for row in candidates]
     if not any(_filled_cells(row) >= enough for row in padded):
@@ -166,7 +172,7 @@ def _includes_clock(column: pd.Series) -> bool:
 
 def _columns_by_values(rows: pd.DataFrame, source: str) -> dict[str, int]:
     """Finds the roles in a table with no header: perhaps a ticker, the time, four prices, and perhaps a volume."""
-    first_row = [as_text(rows[index]).iloc[0] for index in rows]
+    first_row = _typical_row(rows)
     columns = {}
     if tickers := [index for index, cell in enumerate(first_row[:3]) if _TICKER.fullmatch(cell)]:
         columns["ticker"] = tickers[0]

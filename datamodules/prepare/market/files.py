@@ -9,7 +9,7 @@ import pandas as pd
 
 from ....core.errors import UserError, require
 from ....core.messages import warn
-from ...market.bars import PRICES, Bars, merge
+from ...market.bars import DAY_MS, PRICES, Bars, merge
 from ..tables import Table, errors_named, is_number, open_tables
 from . import cells, times
 from .columns import column_names, find_columns, index_of, is_clock, require_roles
@@ -39,6 +39,10 @@ class Understood:
     assumed_zone: str | None = None
     #: How many of the bad rows had prices in another unit than the rest.
     off_scale_rows: int = 0
+    #: Whether it has a column of adjusted closes in which too many are missing.
+    lacks_adjusted_closes: bool = False
+    #: Whether its daily bars have a zone and a time of day, so that their exchange may have had another date.
+    has_doubtful_dates: bool = False
     #: The ticker that it got for lack of a column, unless the user named it.
     ticker_by_name: str | None = None
     #: The columns of numbers that were left out, if it has no volume.
@@ -67,6 +71,14 @@ def check_reports(reports: Sequence[Understood], options: ReadOptions) -> None:
             f"{report.name} has no column that is known as a volume, so its volume is 0. If that is one of "
             f"{', '.join(report.unused_numbers)}, give --columns volume=NAME."
         )
+    if report := next((report for report in reports if report.lacks_adjusted_closes), None):
+        warn(f"Many adjusted closes of {report.name} are missing or not above 0, so its plain prices are used.")
+    doubtful = next((report for report in reports if report.has_doubtful_dates), None)
+    if doubtful and options.timezone == "UTC":
+        warn(
+            f"The daily bars of {doubtful.name} have a time of day, and keep the date that is written beside it, or "
+            "for an epoch that of UTC. If their exchange had another date then, give its --timezone."
+        )
     if closes_only := [report.name for report in reports if report.columns["open"] == report.columns["close"]]:
         more = f" and {len(closes_only) - 1:,} more files" if len(closes_only) > 1 else ""
         warn(f"The close is the only price in {closes_only[0]}{more}, so it stands for the open, high and low too.")
@@ -91,9 +103,11 @@ class _TableReader:
         self.date = self._date_from_name()
         require_roles(self.columns, self.header, first_chunk, table.name)
         prices = [first_chunk[self.columns[role]] for role in PRICES]
-        self.decimal = options.decimal or cells.decimal_mark(prices, table.name)
+        others = [self.columns[role] for role in ("adjusted_close", "volume") if role in self.columns]
+        self.decimal = options.decimal or cells.decimal_mark(prices, table.name, [first_chunk[index] for index in others])
+        self.report = Understood(table.name)
         self._drop_unusable_adjustment()
-        self.report = Understood(table.name, {role: self._label(index) for role, index in self.columns.items()})
+        self.report.columns = {role: self._label(index) for role, index in self.columns.items()}
 
         if options.ticker and "ticker" in self.columns:
             tickers = cells.as_text(first_chunk[self.columns.pop("ticker")])
@@ -133,7 +147,8 @@ class _TableReader:
         """Some vendors fill Adj Close with zeros, or leave it empty."""
         if "adjusted_close" in self.columns:
             adjusted, close = (self._numbers(self.first_chunk, role) for role in ("adjusted_close", "close"))
-            if self.options.adjusted is False or np.sum(adjusted > 0) < (1 - _MAX_BAD_SHARE) * np.sum(close > 0):
+            self.report.lacks_adjusted_closes = bool(np.sum(adjusted > 0) < (1 - _MAX_BAD_SHARE) * np.sum(close > 0))
+            if self.options.adjusted is False or self.report.lacks_adjusted_closes:
                 del self.columns["adjusted_close"]
 
     def read(self) -> Iterator[Bars]:
@@ -180,6 +195,7 @@ class _TableReader:
             self.is_daily = written.are_daily(ticker, is_good)
         if self.is_daily:
             time = written.dates(self.options.timezone)
+            self.report.has_doubtful_dates |= bool((written.has_zone & (written.clock % DAY_MS != 0)).mean() > 0.5)
         is_good &= time != times.MISSING
         if rows is self.first_chunk and not self.is_daily and not written.has_zone[is_good][:1].all():
             self.report.assumed_zone = self.options.timezone

@@ -14,7 +14,7 @@ from pandas.api.types import is_datetime64_any_dtype
 
 from ....core.errors import UserError, require
 from ...market.bars import DAY_MS, Bars, merge
-from .cells import all_match, as_text
+from .cells import all_match, as_text, with_plain_digits
 
 #: Stands for a cell that is no time.
 MISSING = np.iinfo(np.int64).min
@@ -23,6 +23,8 @@ _YEAR_FIRST = r"^(\d{4})[./-](\d{1,2})[./-](\d{1,2})"
 _YEAR_LAST = r"^(?P<first>\d{1,2})[./-](?P<second>\d{1,2})[./-](?P<year>\d{4}|\d{2})(?:\D|$)"
 #: As in 20240131, 20240131 1000 or 20240131T10:00:00.
 _COMPACT_TIME = r"^((?:19|20)\d\d)(\d\d)(\d\d)(?:[ T]?(\d\d):?(\d\d):?(\d\d)?)?$"
+#: A spreadsheet may show an epoch as 1,637,971,200.
+_GROUPED_EPOCH = r"\d{1,3}(?:[,. ']\d{3}){3,}"
 _ZONE = r"(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _ENDS_WITH_ZONE = r"\d:\d\d.*" + _ZONE
 _ISO = r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d)?)?"
@@ -66,13 +68,17 @@ class Written(NamedTuple):
         return size_ms >= _SHORTEST_DAY_MS and np.sort(np.bincount(minute_of_day))[-2:].sum() > rows.sum() / 2
 
     def dates(self, timezone: str) -> np.ndarray:
-        """Returns each date as written, at midnight UTC. A time of day in UTC gets its date in ``timezone``."""
-        is_utc_time = self.has_zone & (self.offset == 0) & (self.clock % DAY_MS != 0)
+        """Returns each date as written, at midnight UTC.
+
+        A time of day that is in UTC, or is midnight in ``timezone``, gets its date in that zone.
+        """
+        has_moment = self.has_zone & (self.clock % DAY_MS != 0)
         clock = self.clock
-        if is_utc_time.any():
-            local = _index(clock).tz_localize("UTC").tz_convert(timezone).tz_localize(None)
-            clock = np.where(is_utc_time, _milliseconds(local), clock)
-        return np.where(clock == MISSING, MISSING, clock - clock % DAY_MS)
+        if has_moment.any():
+            moments = _index(self.moments("UTC")).tz_localize("UTC")
+            local = _milliseconds(moments.tz_convert(timezone).tz_localize(None))
+            clock = np.where(has_moment & ((self.offset == 0) | (local % DAY_MS == 0)), local, clock)
+        return _plausible(np.where(clock == MISSING, MISSING, clock - clock % DAY_MS))
 
 
 def _index(clock: np.ndarray) -> pd.DatetimeIndex:
@@ -90,7 +96,7 @@ def _plausible(times: np.ndarray) -> np.ndarray:
 
 def day_comes_first(column: pd.Series, source: str) -> bool:
     """Returns whether dates such as 01/02/2024 begin with the day, judging by which part exceeds 12."""
-    text = pa.array(as_text(column))
+    text = pa.array(with_plain_digits(as_text(column)))
     text = text.filter(pc.match_substring_regex(text, _YEAR_LAST))
     if not len(text):
         return False
@@ -121,9 +127,9 @@ def parse(column: pd.Series, clock: pd.Series | None, day_first: bool, source: s
         local = _milliseconds(column.dt.tz_localize(None))
         return Written(local, np.full(len(column), column.dt.tz is not None), local - _milliseconds(column))
     # A column of floats writes the date 20240131 as 20240131.0.
-    text = as_text(column).str.replace(r"^(\d+)\.0$", r"\1", regex=True).str.replace(r"\s+", " ", regex=True)
+    text = with_plain_digits(as_text(column)).str.replace(r"^(\d+)\.0$", r"\1", regex=True).str.replace(r"\s+", " ", regex=True)
     if clock is not None:
-        text = text.str.replace(r"[ T]00:00:00$", "", regex=True) + " " + _zero_padded(as_text(clock))
+        text = text.str.replace(r"[ T]00:00:00$", "", regex=True) + " " + _zero_padded(with_plain_digits(as_text(clock)))
     # Each distinct text is parsed once, however many tickers share it.
     codes, distinct = pd.factorize(text)
     text = pd.Series(distinct, dtype="string")
@@ -165,6 +171,8 @@ def _parse_alike(text: pd.Series, day_first: bool, source: str) -> Written | Non
 
 def _parse_any(text: pd.Series, day_first: bool, source: str) -> Written:
     _refuse_ambiguous_times(text, source)
+    if (is_grouped := text.str.fullmatch(_GROUPED_EPOCH)).any():
+        text = text.mask(is_grouped, text.str.replace(r"\D", "", regex=True))
     text = _expand_compact_times(text)
     is_number = text.str.fullmatch(r"\d+(?:\.\d+)?(?:[eE]\+?\d+)?")
     result = _parse_numbers(text.where(is_number, "nan").astype("float64").to_numpy())
