@@ -104,7 +104,9 @@ class _TableReader:
         require_roles(self.columns, self.header, first_chunk, table.name)
         prices = [first_chunk[self.columns[role]] for role in PRICES]
         others = [self.columns[role] for role in ("adjusted_close", "volume") if role in self.columns]
-        self.decimal = options.decimal or cells.decimal_mark(prices, table.name, [first_chunk[index] for index in others])
+        self.decimal = options.decimal or cells.decimal_mark(
+            prices, table.name, [first_chunk[index] for index in others]
+        )
         self.report = Understood(table.name)
         self._drop_unusable_adjustment()
         self.report.columns = {role: self._label(index) for role, index in self.columns.items()}

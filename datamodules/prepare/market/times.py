@@ -127,9 +127,15 @@ def parse(column: pd.Series, clock: pd.Series | None, day_first: bool, source: s
         local = _milliseconds(column.dt.tz_localize(None))
         return Written(local, np.full(len(column), column.dt.tz is not None), local - _milliseconds(column))
     # A column of floats writes the date 20240131 as 20240131.0.
-    text = with_plain_digits(as_text(column)).str.replace(r"^(\d+)\.0$", r"\1", regex=True).str.replace(r"\s+", " ", regex=True)
+    text = (
+        with_plain_digits(as_text(column))
+        .str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+        .str.replace(r"\s+", " ", regex=True)
+    )
     if clock is not None:
-        text = text.str.replace(r"[ T]00:00:00$", "", regex=True) + " " + _zero_padded(with_plain_digits(as_text(clock)))
+        text = (
+            text.str.replace(r"[ T]00:00:00$", "", regex=True) + " " + _zero_padded(with_plain_digits(as_text(clock)))
+        )
     # Each distinct text is parsed once, however many tickers share it.
     codes, distinct = pd.factorize(text)
     text = pd.Series(distinct, dtype="string")
