@@ -1,6 +1,7 @@
 """The financial Conformer."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Unpack
@@ -18,6 +19,7 @@ from ..core.protocols import RemembersReading, SamplesTrainingSplit, SplitsByTim
 from ..core.run.checkpoint import Checkpoint, model_info, stamp
 from ..core.steps import is_fitting
 from .base import BaseModule, Batch, TrainingValues, check_heads
+from .forecast.inputs import FEATURE_NAMES, mirrored
 from .forecast.linear import LinearBaseline
 from .forecast.metrics import ForecastMetrics
 from .forecast.table import forecast_table
@@ -25,13 +27,13 @@ from .forecast.uncertainty import UncertaintyMetrics
 from .nets.conformer import ConformerNet
 from .options import TrainingOptions
 
-#: The names of a bar's features, in the order in which ``MarketShards`` gives them.
-FEATURE_NAMES = (
-    *("return", "direction", "open", "high", "low", "volatility", "volume"),
-    *("gap", "time_sin", "time_cos", "masked"),
-)
 #: The settings that another program needs to compute the features and to read the outputs.
 _FEATURE_SETTINGS = ("lookback", "horizons", "bar_seconds", "max_move", "scale_targets")
+
+
+def _turned_back(output: Tensor) -> Tensor:
+    """Mirrors returns or logits (batch, horizons), or quantiles (batch, horizons, quantiles), whose order turns too."""
+    return -output.flip(-1) if output.ndim == 3 else -output
 
 
 class Conformer(BaseModule):
@@ -56,6 +58,8 @@ class Conformer(BaseModule):
         bar_seconds: The size of the bars, which forecasts check.
         max_move: The threshold with which the features were masked, which forecasts reuse.
         quantiles: Also forecast these quantiles of each return, such as [0.1,0.9]. Their pinball loss is added.
+        mirror: Assume that prices behave the same upside down, which doubles the data. Training mirrors half of the
+            windows, and a forecast is the mean of both views.
     """
 
     raw_data = "market"
@@ -85,6 +89,7 @@ class Conformer(BaseModule):
         bar_seconds: float | None = None,
         max_move: float | None = None,
         quantiles: Sequence[float] | None = None,
+        mirror: bool = False,
         **kwargs: Unpack[TrainingOptions],
     ) -> None:
         super().__init__(**kwargs)
@@ -101,6 +106,15 @@ class Conformer(BaseModule):
             not quantiles or (len(quantiles) == len(self.quantiles) > 1 and 0 < min(quantiles) < max(quantiles) < 1),
             "--model.quantiles must be two or more different numbers between 0 and 1, such as [0.1,0.9].",
         )
+        if mirror:
+            is_symmetric = all(
+                math.isclose(low + high, 1) for low, high in zip(self.quantiles, self.quantiles[::-1], strict=True)
+            )
+            require(
+                features == len(FEATURE_NAMES) and is_symmetric and not zero_is_down,
+                "Extra columns, zero_is_down and quantiles that do not pair up, as 0.1 and 0.9 do, have no mirror "
+                "image. Give --model.mirror false.",
+            )
         self.hparams["quantiles"] = self.quantiles or None
         #: The options that the training bars were read with, such as their ``timezone``, if the data said.
         self.bar_reading: dict[str, Any] = {}
@@ -226,7 +240,7 @@ class Conformer(BaseModule):
 
         ``features`` is (batch, lookback, features), and ``volatility`` is (batch,).
         """
-        outputs, logits, *_ = self.net(features)
+        outputs, logits, *_ = self._outputs(features)
         return outputs * self._output_unit(volatility), logits
 
     def forecasts(self, features: Tensor, volatility: Tensor) -> dict[str, Tensor]:
@@ -234,10 +248,21 @@ class Conformer(BaseModule):
         if not self.quantiles:
             returns, logits = self(features, volatility)
             return {"return": returns.expm1(), "p_rise": logits.sigmoid()}
-        outputs, logits, scaled = self.net(features)
+        outputs, logits, scaled = self._outputs(features)
         quantiles = (scaled * self._expected_move(volatility)[..., None]).expm1()
         values = {"return": (outputs * self._output_unit(volatility)).expm1(), "p_rise": logits.sigmoid()}
         return values | {f"q{level:g}": quantiles[..., index] for index, level in enumerate(self.quantiles)}
+
+    def _outputs(self, features: Tensor) -> Sequence[Tensor]:
+        """Returns what the network does, but for the ``mirror``."""
+        if not self.hparams["mirror"]:
+            return self.net(features)
+        if self.training:
+            flips = torch.rand(len(features), 1, 1, device=features.device) < 0.5
+            outputs = self.net(torch.where(flips, mirrored(features), features))
+            return [torch.where(flips if one.ndim == 3 else flips[:, 0], _turned_back(one), one) for one in outputs]
+        views = (one.chunk(2) for one in self.net(torch.cat([features, mirrored(features)])))
+        return [(upright + _turned_back(other)) / 2 for upright, other in views]
 
     def _expected_move(self, volatility: Tensor) -> Tensor:
         """Returns the standard deviation (batch, horizons) of a random walk with this volatility (batch,) per bar."""
@@ -264,7 +289,7 @@ class Conformer(BaseModule):
         - ``p_rise``: the chance of a rise.
         - With quantiles, their ``pinball`` loss, and the ``quantiles`` of the log return (batch, horizons, quantiles).
         """
-        outputs, logits, *quantiles = self.net(batch["features"])
+        outputs, logits, *quantiles = self._outputs(batch["features"])
         unit = self._output_unit(batch["volatility"])
         returns = batch["returns"]
         moves = self._scored_directions(batch)
@@ -338,6 +363,5 @@ class Conformer(BaseModule):
         features = {"features": FEATURE_NAMES} | {name: settings.get(name) for name in _FEATURE_SETTINGS}
         if (extras := (settings.get("features") or 0) - len(FEATURE_NAMES)) > 0:
             features["extra_features"] = extras
-        if settings.get("quantiles"):
-            features["quantiles"] = settings["quantiles"]
+        features |= {name: settings[name] for name in ("quantiles", "mirror") if settings.get(name)}
         return {"features.json": json.dumps(features, indent=1) + "\n"}

@@ -64,6 +64,7 @@ MODELS = {"GPT", "TRNTR", "MusicTransformer", "Conformer", "GraphMERT"}
 FILES_OF_ONE_MODEL = {
     "workflows/inference/completion.py": "GraphMERT",
     "workflows/inference/forecasting.py": "Conformer",
+    "workflows/trading/period.py": "Conformer",
     "workflows/weights/foreign_weights.py": "GPT",
 }
 

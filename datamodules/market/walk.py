@@ -24,7 +24,7 @@ class Quotes(NamedTuple):
     time: np.ndarray
     open: np.ndarray
     close: np.ndarray
-    #: The log returns from the close before to the open, and from the open to the close. Both are 0 if it is masked.
+    #: The log returns from the close before to the open, and from the open to the close, without masked moves.
     overnight: np.ndarray
     session: np.ndarray
     is_masked: np.ndarray
@@ -94,6 +94,12 @@ def _piece(arrays: BlockArrays, rows: np.ndarray, lookback: int) -> Piece:
     log_open = log_close - session
     is_first = (rows == 0) | (arrays.ticker[before] != ticker)
     is_masked = ~is_first & (arrays.breaks[rows] != arrays.breaks[before])
+    # A jump and its rebound may both be masked, but what the rebound leaves of the jump is real.
+    earlier = (rows - 2).clip(0)
+    net, jump = log_close - arrays.log_close[earlier], arrays.log_close[before] - arrays.log_close[earlier]
+    is_rebound = is_masked & (arrays.ticker[earlier] == ticker) & (arrays.breaks[before] != arrays.breaks[earlier])
+    is_rebound &= np.abs(net) < np.abs(jump) / 2
+    overnight = np.where(is_first | is_masked, 0, log_open - arrays.log_close[before])
     history_start = rows - (lookback - 1 + WARM_UP_BARS)
     has_window = (history_start >= 0) & (arrays.ticker[history_start.clip(0)] == ticker)
     window_rows = rows[has_window, None] + np.arange(1 - lookback, 1)
@@ -102,7 +108,7 @@ def _piece(arrays: BlockArrays, rows: np.ndarray, lookback: int) -> Piece:
         time=arrays.time[rows],
         open=np.exp(log_open),
         close=np.exp(log_close),
-        overnight=np.where(is_first | is_masked, 0, log_open - arrays.log_close[before]),
+        overnight=np.where(is_rebound, net, overnight),
         session=np.where(is_masked, 0, session),
         is_masked=is_masked,
     )

@@ -256,4 +256,4 @@ def test_a_block_reaches_the_disk_before_it_gets_its_name(monkeypatch):
     write_shards("shards")
     monkeypatch.setattr(os, "fsync", note)
     market_loader()
-    assert [synced[path.stat().st_ino] for path in Path("cache").glob("*/*")] == [False] * 12
+    assert [synced[path.stat().st_ino] for path in Path("cache").glob("*/*")] == [False] * 13

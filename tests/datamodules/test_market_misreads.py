@@ -55,10 +55,10 @@ def test_prices_in_another_unit_are_dropped_and_counted(factor, rows):
     assert meta["files"][0]["off_scale_rows"] == meta["files"][0]["bad_rows"] == len(rows)
 
 
-@pytest.mark.parametrize(("factor", "first"), [(0.05, 38), (100, 25)])
-def test_a_split_is_no_other_unit(factor, first):
+@pytest.mark.parametrize(("factor", "rows"), [(0.05, slice(38, 40)), (100, slice(25, 40)), (0.1, slice(20, 27))])
+def test_a_split_or_a_crash_before_one_is_no_other_unit(factor, rows):
     bars = daily()
-    bars.iloc[first:, :4] *= factor
+    bars.iloc[rows, :4] *= factor
     save(bars, "ACME.csv")
     assert prepared()[1]["bars"] == 40
 
@@ -70,6 +70,8 @@ def test_a_split_is_no_other_unit(factor, first):
         (["ACME/2024/data.csv", "600000/2024.csv"], ["600000", "ACME"]),
         (["symbol=a/part-0.csv", "symbol=b/part-0.csv"], ["a", "b"]),
         (["2023/ACME.csv", "2024/ACME.csv"], ["ACME"]),
+        (["NSE/3MINDIA.csv", "SGX/D05.csv"], ["3MINDIA", "D05"]),
+        (["TWSE/2002.csv", "TWSE/2006.csv"], ["2002", "2006"]),
         (["NYSE/acme.csv", "NYSE/bolt.csv"], ["ACME", "BOLT"]),
     ],
 )
@@ -105,6 +107,34 @@ def test_an_unknown_identifier_is_never_ignored(values, capsys):
     printed = capsys.readouterr().err
     assert "ticker=papier" in printed
     assert "Year" not in printed
+
+
+def test_a_class_an_empty_identifier_and_a_funds_value_take_no_role():
+    save(daily().rename(columns={"Close": "Last"}).assign(Asset="ETF", ISIN="", NAV=1.5), "SPY.csv")
+    frame, meta = prepared()
+    assert (meta["tickers"], frame.close.tolist()) == (["SPY"], daily().Close.tolist())
+
+
+def test_what_an_adjustment_loses_or_joins_is_named(litrig):
+    save(daily().assign(**{"Adj Close": daily().Close[:-2] * 0.8}), "A_2024.csv")
+    save(daily(start="2025-01-01"), "A_2025.csv")
+    printed = litrig("prepare", "market", "in", "--out=out")
+    assert "Some files of A have adjusted prices and some do not" in printed
+    assert "2 of those lack only an adjusted close" in printed
+
+
+def test_a_file_of_one_day_joins_the_daily_bars_before_it():
+    bars = daily().shift(16, freq="h")
+    save(bars, "A.csv")
+    save(bars[-1:], "A_20240323.csv")
+    assert prepared()[1]["bars"] == 40
+
+
+def test_daily_bars_in_utc_get_their_exchanges_date_or_a_warning(capsys):
+    save(daily(80).tz_localize("Europe/London").tz_convert("UTC"), "A.csv")
+    assert prepared(timezone="Europe/London")[0].timestamp.tolist() == daily(80).index.tz_localize("UTC").tolist()
+    prepared()
+    assert "give its timezone" in capsys.readouterr().err
 
 
 def test_tickers_that_differ_in_case_are_kept_apart_and_named(capsys):

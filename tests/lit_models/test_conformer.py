@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 import yaml
 
 from litrig import workflows
-from litrig.datamodules.market.features import FEATURES
+from litrig.datamodules.market.bars import merge, unsorted_bars
+from litrig.datamodules.market.features import FEATURES, bar_features
 from litrig.datamodules.prepare.demo import synthetic_bars
 from litrig.lit_models import Conformer
+from litrig.lit_models.forecast.inputs import mirrored
 from litrig.lit_models.forecast.linear import LinearBaseline
 from litrig.lit_models.forecast.metrics import ForecastMetrics
 from litrig.lit_models.forecast.uncertainty import UncertaintyMetrics
@@ -64,6 +67,30 @@ def test_the_loss_is_huber_plus_half_the_cross_entropy(raw):
     torch.testing.assert_close(model.training_values(batch, logged=False)["loss"], huber + 0.5 * bce)
     batch["known"][:] = False
     assert model.training_values(batch, logged=True)["loss"] == 0
+
+
+def test_a_mirrored_window_is_that_of_the_inverse_prices_and_gets_the_opposite_forecast():
+    bars = merge([unsorted_bars(synthetic_bars(tickers=1, bars=120))])
+    opposite = {"open": "open", "high": "low", "low": "high", "close": "close"}
+    inverse = replace(bars, values=bars.values | {name: 1 / bars.values[other] for name, other in opposite.items()})
+    windows = [torch.from_numpy(bar_features(one, 900_000, 0.3).features).view(20, 6, -1) for one in (bars, inverse)]
+    torch.testing.assert_close(mirrored(windows[0]), windows[1])
+
+    model = Conformer(features=len(FEATURES), lookback=6, horizons=[1, 4], quantiles=[0.1, 0.9], mirror=True)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    volatility = torch.full((20,), 0.01)
+    upright, other = (model.eval().forecasts(one, volatility) for one in (windows[0], mirrored(windows[0])))
+    torch.testing.assert_close(upright["p_rise"], 1 - other["p_rise"])
+    torch.testing.assert_close(upright["q0.9"].log1p(), -other["q0.1"].log1p())
+    # Training takes one view or the other, and turns the mirrored one's forecast back.
+    logits = model.train()(windows[0], volatility)[1]
+    is_upright, is_mirrored = (
+        torch.isclose(logits, sign * model.net(one)[1], atol=1e-5).all(1)
+        for sign, one in ((1, windows[0]), (-1, mirrored(windows[0])))
+    )
+    assert (is_upright ^ is_mirrored).all()
+    assert 0 < is_upright.sum() < 20
 
 
 def test_metrics_equal_their_definitions_in_fixed_memory():

@@ -241,6 +241,18 @@ def test_changing_later_bars_changes_no_earlier_position(planted, options):
     assert "'=1+1" in set(after.ticker)
 
 
+@pytest.mark.parametrize(("jump", "next_bar", "lasting"), [(0.6, 0.82, 0.82), (3, 1, 1), (0.5, 0.5, 1)])
+def test_a_split_earns_nothing_and_a_rebound_leaves_what_it_leaves(planted, jump, next_bar, lasting):
+    bars = synthetic_bars(tickers=1, bars=5000).to_pandas()
+    calm = bars.close.iloc[-1] / bars.open[bars.timestamp >= SPLIT["test_start"]].iloc[0]
+    bars.iloc[4000, 2:6] *= jump
+    bars.iloc[4001:, 2:6] *= next_bar
+    bars.to_parquet("changed.parquet")
+    holding = workflows.backtest(planted, threshold_bps=0, data={"path": "changed.parquet"})["buy_and_hold"]
+    assert 1 + holding["gross_return"] == pytest.approx(calm * lasting, rel=0.005)
+    assert holding["masked_bars"]
+
+
 def test_a_random_walk_earns_nothing(tmp_path):
     run = train(tmp_path, synthetic_bars(bars=5000, signal=0))
     free = workflows.backtest(run, cost_bps=0)

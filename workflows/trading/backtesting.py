@@ -78,8 +78,8 @@ def backtest(
     write_text(folder / "backtest.html", page_html(result, accounts))
     if masked := result["masked_bars"]:
         warn(
-            f"Positions were held over {masked:,} masked bars, whose moves count as none. If the prices are adjusted "
-            "for splits, those were real: prepare them with `--adjusted true`."
+            f"Positions were held over {masked:,} masked bars. A likely split counts as no move, and a jump with its "
+            "rebound as their sum. If the prices have no splits, prepare them with `--adjusted true`."
         )
     say(f"Wrote backtest.json, backtest.csv and backtest.html in {shown(Path(folder))}.")
     return result

@@ -6,6 +6,7 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
+from ...core.errors import UserError
 from ...core.run.folder import StrPath
 from .account import Account
 from .positions import Positions, Rule
@@ -86,7 +87,8 @@ def best_rules(tape: Iterable[Stretch], rule: Rule, cost: float, scratch: StrPat
             )
             if len(sample) > _SAMPLE_ROWS:
                 sample, step = sample[::2], 2 * step
-        assert sample is not None
+        if sample is None:
+            raise UserError("The validation split has no bars. Move --data.val_start, or give --threshold_bps.")
         traders = []
         for column, forecasts in enumerate(sample.T):
             sizes = forecasts[forecasts > 0] if rule.long_only else np.abs(forecasts[~np.isnan(forecasts)])

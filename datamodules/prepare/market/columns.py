@@ -10,7 +10,7 @@ from ....core.errors import UserError, require
 from ...market.bars import PRICES
 from ..tables import Table, is_number
 from .cells import as_text, numbers
-from .names import SYNONYMS, Synonyms, normalized
+from .names import FIRST_SYNONYMS, SYNONYMS, VAGUE_TICKER_NAMES, Synonyms, normalized
 
 _HOW_TO_MAP = "Name them with --columns timestamp=NAME,open=NAME,high=NAME,low=NAME,close=NAME,volume=NAME"
 _ROWS_SAMPLED = 5
@@ -121,6 +121,8 @@ def _add_columns_by_name(
             continue
         free = [index for index in range(len(names)) if index not in columns.values()]
         matches = [index for synonym in wanted for index in free if plain[index] == synonym]
+        if role == "ticker":
+            matches = [index for index in matches if _has_tickers(plain[index], rows[index])]
         if role == "volume" and not matches and synonyms is SYNONYMS:
             matches = [index for index in free if _ANY_VOLUME.fullmatch(plain[index])]
         if role == "volume" and len(matches) > 1:
@@ -137,6 +139,13 @@ def _add_columns_by_name(
     # pandas writes an index that has no name as a first column with an empty header.
     if "timestamp" not in columns and not plain[0]:
         columns["timestamp"] = 0
+
+
+def _has_tickers(name: str, column: pd.Series) -> bool:
+    if name in FIRST_SYNONYMS["ticker"]:
+        return True
+    text = as_text(column)
+    return bool((text != "").mean() > 0.9) and (name not in VAGUE_TICKER_NAMES or text.nunique() > 1)
 
 
 def _resolve_time_column(

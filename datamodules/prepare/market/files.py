@@ -26,7 +26,7 @@ _FIXED_POINT_PRICE = 1e8
 
 @dataclass
 class Understood:
-    """Reports how one table was read. Its fields are the keys of an entry under ``files`` in meta.json."""
+    """Reports how one table was read. It becomes an entry under ``files`` in meta.json."""
 
     name: str
     #: The name of the column that was taken for each role.
@@ -39,6 +39,10 @@ class Understood:
     assumed_zone: str | None = None
     #: How many of the bad rows had prices in another unit than the rest.
     off_scale_rows: int = 0
+    #: How many of the bad rows had a close and no adjusted one.
+    unadjusted_rows: int = 0
+    #: Whether its bars were taken to be of a day or longer, and so keep only their dates.
+    is_daily: bool = False
     #: Whether it has a column of adjusted closes in which too many are missing.
     lacks_adjusted_closes: bool = False
     #: Whether its daily bars have a zone and a time of day, so that their exchange may have had another date.
@@ -56,7 +60,7 @@ def read_bars(name: str, options: ReadOptions, reports: list[Understood]) -> Ite
             first_chunk = next(table.chunks, None)
             if first_chunk is None:
                 raise UserError(f"{table.name} has no rows.")
-            reader = _TableReader(table, first_chunk, options)
+            reader = _TableReader(table, first_chunk, options, follows_daily=bool(reports) and reports[-1].is_daily)
             reports.append(reader.report)
             yield from reader.read()
 
@@ -79,6 +83,9 @@ def check_reports(reports: Sequence[Understood], options: ReadOptions) -> None:
             f"The daily bars of {doubtful.name} have a time of day, and keep the date that is written beside it, or "
             "for an epoch that of UTC. If their exchange had another date then, give its --timezone."
         )
+    timed = next((report for report in reports if not report.is_daily), None)
+    if timed and not timed.bar_ms and any(report.is_daily for report in reports):
+        warn(f"{timed.name} has a time of day, and other files have daily bars. Save it with dates alone.")
     if closes_only := [report.name for report in reports if report.columns["open"] == report.columns["close"]]:
         more = f" and {len(closes_only) - 1:,} more files" if len(closes_only) > 1 else ""
         warn(f"The close is the only price in {closes_only[0]}{more}, so it stands for the open, high and low too.")
@@ -87,7 +94,8 @@ def check_reports(reports: Sequence[Understood], options: ReadOptions) -> None:
 class _TableReader:
     """Decides from a table's first chunk how the table is written, and then converts all of its chunks."""
 
-    def __init__(self, table: Table, first_chunk: pd.DataFrame, options: ReadOptions) -> None:
+    def __init__(self, table: Table, first_chunk: pd.DataFrame, options: ReadOptions, follows_daily: bool) -> None:
+        self.follows_daily = follows_daily
         self.table = table
         self.first_chunk = first_chunk
         self.options = options
@@ -114,7 +122,8 @@ class _TableReader:
         if options.ticker and "ticker" in self.columns:
             tickers = cells.as_text(first_chunk[self.columns.pop("ticker")])
             require(tickers.nunique() <= 1, f"{table.name} has a column of several tickers. Leave --ticker out.")
-        self.default_ticker = options.ticker or ticker_of(table, reads_folders=not self.has_first_rules)
+        first_time = str(first_chunk.iloc[0, self.columns["timestamp"]])
+        self.default_ticker = options.ticker or ticker_of(table, first_time, reads_folders=not self.has_first_rules)
         if "ticker" not in self.columns:
             self.report.columns["ticker"] = f"{self.default_ticker} ({'--ticker' if options.ticker else 'no column'})"
             self.report.ticker_by_name = None if options.ticker else self.default_ticker
@@ -123,8 +132,6 @@ class _TableReader:
             self.day_first = options.date_order == "dmy"
         else:
             self.day_first = times.day_comes_first(first_chunk[self.columns["timestamp"]], table.name)
-        #: Whether the bars are of a day or longer. The first chunk decides.
-        self.is_daily: bool | None = False if self.has_first_rules else None
 
     def _label(self, index: int) -> str:
         if index == self.width:
@@ -193,13 +200,16 @@ class _TableReader:
         written = times.parse(*self._time_cells(rows), self.day_first, self.table.name)
         time = written.moments(self.options.timezone)
         is_good = has_valid_prices(values) & np.array([name != "" for name in names])[ticker]
-        if self.is_daily is None:
-            self.is_daily = written.are_daily(ticker, is_good)
-        if self.is_daily:
+        if rows is self.first_chunk and not self.has_first_rules:
+            self.report.is_daily = written.are_daily(ticker, is_good, if_unclear=self.follows_daily)
+        if self.report.is_daily:
             time = written.dates(self.options.timezone)
-            self.report.has_doubtful_dates |= bool((written.has_zone & (written.clock % DAY_MS != 0)).mean() > 0.5)
+            # A single one is a live quote.
+            self.report.has_doubtful_dates |= (
+                int((written.has_zone & (written.clock % DAY_MS != 0) & is_good).sum()) > 1
+            )
         is_good &= time != times.MISSING
-        if rows is self.first_chunk and not self.is_daily and not written.has_zone[is_good][:1].all():
+        if rows is self.first_chunk and not self.report.is_daily and not written.has_zone[is_good][:1].all():
             self.report.assumed_zone = self.options.timezone
         if not self.has_first_rules and is_good.any():
             if rows is self.first_chunk and "ticker" not in self.columns:
@@ -227,6 +237,7 @@ class _TableReader:
         values = {role: self._numbers(rows, role) for role in PRICES}
         if "adjusted_close" in self.columns:
             adjusted = self._numbers(rows, "adjusted_close")
+            self.report.unadjusted_rows += int((has_valid_prices(values) & ~(adjusted > 0)).sum())
             with np.errstate(all="ignore"):
                 factor = adjusted / values["close"]
                 values = {role: prices * factor for role, prices in values.items()} | {"close": adjusted}

@@ -48,8 +48,8 @@ _FURTHER_NAMES = {
     "макс максимум 最高 最高价 最高價 高値 고가",
     "low": "lowest lowestprice daylow lwpric najniższy tief tiefst mínimo mínima plusbas bas minimo "
     "мин минимум 最低 最低价 最低價 安値 저가",
-    "close": "closingprice clspric nav zamknięcie schluss schlusskurs zuletzt cierre fechamento último clôture "
-    "fermeture dernier chiusura цена закрытие 收盘 收盘价 收盤 收盤價 終値 종가",
+    "close": "closingprice clspric zamknięcie schluss schlusskurs zuletzt cierre fechamento último clôture "
+    "fermeture dernier chiusura цена закрытие 收盘 收盘价 收盤 收盤價 終値 종가 nav",
     "volume": "noofshares noofshrs numberofshares sharestraded tradedshares totaltradedquantity tottrdqty ttltrdqnty "
     "ttltradgvol tradedquantity tradedqty quantity qty shares wolumen volumen stück stücke quantidade volumi "
     "объём 成交量 成交股數 出来高 거래량",
@@ -57,7 +57,9 @@ _FURTHER_NAMES = {
     "cierreajustado fechamentoajustado 調整後終値",
 }
 #: These may also mean something else, so any other name of their role wins over them.
-_VAGUE_NAMES = ("index", "indexlevel0", "name", "last", "lastprice", "price")
+_VAGUE_NAMES = ("index", "indexlevel0", "name", "last", "lastprice", "price", "nav")
+#: A column of such a name has tickers only if it has several values. One alone may be a class, such as ETF.
+VAGUE_TICKER_NAMES = ("securityid", "secid", "permno", "ric", "isin", "asset", "coin", "codigo", "ativo")
 
 
 def _joined(role: str) -> tuple[str, ...]:

@@ -6,11 +6,11 @@ from ...market.bars import PRICES
 
 # Vendors round a bar's prices separately, so its close may lie a little above its high.
 _PRICE_TOLERANCE = 1.001
-# A price that jumps by this factor, and later jumps back, was in another unit meanwhile.
-_THERE_AND_BACK = 8
-# With no way back to see, it takes a factor that no market makes, and so few bars that it is no reverse split.
-_ONE_WAY = 50
-_ONE_WAY_BARS = 5
+# Bars between large jumps are in another unit if two of these hold: the price comes back, they are few, and the jump is
+# impossible. One alone may be a crash or a split.
+_LARGE_JUMP = 8
+_IMPOSSIBLE_JUMP = 50
+_FEW_BARS = 5
 
 
 def has_valid_prices(values: dict[str, np.ndarray]) -> np.ndarray:
@@ -23,12 +23,12 @@ def has_valid_prices(values: dict[str, np.ndarray]) -> np.ndarray:
 
 def is_off_scale(values: dict[str, np.ndarray], ticker: np.ndarray, time: np.ndarray) -> np.ndarray:
     """Marks the bars (bars,) whose prices are in another unit than their ticker's, such as pence for pounds."""
-    off_scale = values["high"] > _ONE_WAY * values["low"]
+    off_scale = values["high"] > _IMPOSSIBLE_JUMP * values["low"]
     order = np.lexsort((time, ticker))
     returns = np.diff(np.log(values["close"][order]), prepend=0)
     tickers = ticker[order]
     returns[np.diff(tickers, prepend=-1) != 0] = 0
-    jumps = np.where(np.abs(returns) > np.log(_THERE_AND_BACK), returns, 0)
+    jumps = np.where(np.abs(returns) > np.log(_LARGE_JUMP), returns, 0)
     for code in np.unique(tickers[jumps != 0]):
         rows = slice(*np.searchsorted(tickers, [code, code + 1]))
         off_scale[order[rows]] |= _in_other_unit(np.cumsum(jumps[rows]))
@@ -38,8 +38,8 @@ def is_off_scale(values: dict[str, np.ndarray], ticker: np.ndarray, time: np.nda
 def _in_other_unit(level: np.ndarray) -> np.ndarray:
     """Takes the running sum (bars,) of one ticker's jumps, and marks the bars away from its usual level."""
     distance = np.abs(level - np.sort(level)[len(level) // 2])
-    is_away = distance > np.log(_THERE_AND_BACK) / 2
-    first, last = np.flatnonzero(~is_away)[[0, -1]]
-    for edge in (slice(0, first), slice(last + 1, None)):
-        is_away[edge] &= (len(level[edge]) <= _ONE_WAY_BARS) & (distance[edge] > np.log(_ONE_WAY))
+    is_away = distance > np.log(_LARGE_JUMP) / 2
+    for start, end in np.flatnonzero(np.diff(is_away, prepend=False, append=False)).reshape(-1, 2):
+        signs = (start > 0 and end < len(level), end - start <= _FEW_BARS, distance[start] > np.log(_IMPOSSIBLE_JUMP))
+        is_away[start:end] = sum(map(bool, signs)) >= 2
     return is_away

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ....core.errors import require
 from ....core.files import atomic_folder, natural_key, write_json
-from ....core.messages import counted
+from ....core.messages import counted, warn
 from ....core.run.folder import FORMAT, StrPath
 from ...market.bars import Bars, bar_size_text, merge, time_text, unsorted_bars
 from ...market.shard_catalog import ADJUSTED_KEY, FORMAT_KEY, READING_KEY
@@ -26,6 +26,7 @@ from .tickers import warn_of_letter_case
 _SPOOL_ROWS = 2_000_000
 _MAX_CONFLICT_SHARE = 0.05
 _FILES_SHOWN = 8
+_ALWAYS_LISTED = ("columns", "rows", "bad_rows", "first_bad_row", "bar_ms", "assumed_zone")
 
 
 def prepare_market(inputs: StrPath | Sequence[StrPath], out: StrPath, **options: Any) -> dict[str, Any]:
@@ -56,13 +57,25 @@ def prepare_market(inputs: StrPath | Sequence[StrPath], out: StrPath, **options:
                     pending_rows = 0
         _flush_by_month(pending, spool)
         check_reports(reports, read_options)
+        if mixed := sorted(adjusted & unadjusted):
+            warn(
+                f"Some files of {', '.join(mixed[:5])} have adjusted prices and some do not, so there may be a false "
+                "move where they meet. To use the plain prices of all, give --adjusted false."
+            )
         meta: dict[str, Any] = {"kind": "litrig-bars", "format": FORMAT, "bar_ms": common_bar_size(reports)}
         meta |= _write_shards(spool, partial, read_options, adjusted - unadjusted)
         warn_of_letter_case(meta["tickers"])
         shutil.rmtree(spool)
-        meta["files"] = [vars(report) | {"name": Path(report.name).name} for report in reports]
+        meta["files"] = [_entry(report) for report in reports]
         write_json(partial / "meta.json", meta)
     return meta
+
+
+def _entry(report: Understood) -> dict[str, Any]:
+    """Returns a table's entry in meta.json, without the remarks that do not apply to it."""
+    entry = {name: value for name, value in vars(report).items() if value or name in _ALWAYS_LISTED}
+    entry.pop("is_daily", None)  # bar_ms says so
+    return entry | {"name": Path(report.name).name}
 
 
 def common_bar_size(reports: Sequence[Understood]) -> int | None:
@@ -193,4 +206,6 @@ def _describe_file(file: dict[str, Any]) -> str:
         text += f"\n  {file['bad_rows']:,} of {file['rows']:,} rows are bad, such as: {file['first_bad_row']}"
     if file.get("off_scale_rows"):
         text += f"\n  {file['off_scale_rows']:,} of those have prices that are off by a factor, as in another unit."
+    if file.get("unadjusted_rows"):
+        text += f"\n  {file['unadjusted_rows']:,} of those lack only an adjusted close; --adjusted false keeps them."
     return text

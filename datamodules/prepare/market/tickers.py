@@ -23,9 +23,11 @@ _GENERIC = re.compile(
     re.IGNORECASE,
 )
 _PARTITION = re.compile(r"(?:ticker|symbol)=(.+)", re.IGNORECASE)
-#: Matches the name of a folder for a year, a month, a day or a bar size.
+#: Matches a name for a year, a month, a day or a bar size.
 _PERIOD = re.compile(
-    r"(year|month|day|date)=.*|(19|20)\d\d([-_.]?q?\d\d?){0,2}|\d\d?|\d+[a-z]{1,6}|daily", re.IGNORECASE
+    r"(year|month|day|date)=.*|(19|20)\d\d([-_.]?q?\d\d?){0,2}|\d\d?|daily"
+    r"|\d+(s|m|mins?|minutes?|h|hours?|d|days?|w|wk|mo)|m1|m5|m15|m30|h1|h4|d1",
+    re.IGNORECASE,
 )
 _IDENTIFIER = r"[A-Z0-9^][A-Z0-9./:=^_-]{0,19}"
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
@@ -52,7 +54,7 @@ def _words(path: str) -> list[str]:
 
 
 def _is_generic(path: str) -> bool:
-    return all(_GENERIC.fullmatch(word) for word in _words(path))
+    return all(_GENERIC.fullmatch(part) or _PERIOD.fullmatch(part) for part in _parts(path))
 
 
 def _in_name(path: str) -> str:
@@ -71,7 +73,7 @@ def _is_code(name: str) -> bool:
     return (_stem(name).isupper() or bool(re.fullmatch(r"\d{4,6}", name))) and not _is_generic(name)
 
 
-def ticker_of(table: Table, reads_folders: bool) -> str:
+def ticker_of(table: Table, first_time: str, reads_folders: bool) -> str:
     """Names the ticker of a table with no ticker column: from a header row, the file's name, or else its folder's."""
     for label, *cells in table.headers:
         values = set(filter(None, cells))
@@ -81,7 +83,10 @@ def ticker_of(table: Table, reads_folders: bool) -> str:
         folder = _folder(table.name)
         if partition := _PARTITION.fullmatch(folder):
             return partition[1]
-        if _is_generic(table.name) and _is_code(folder):
+        # 2002.csv may hold a year or a ticker.
+        stem = _stem(table.name)
+        is_number = re.fullmatch(r"\d{1,6}", stem) and stem[:4] not in first_time
+        if _is_generic(table.name) and _is_code(folder) and not is_number:
             return _in_name(folder)
     return _in_name(table.name)
 

@@ -56,16 +56,19 @@ class Written(NamedTuple):
             local = _milliseconds(_index(self.clock).tz_localize(timezone, ambiguous="NaT", nonexistent="NaT"))
         return _plausible(np.where(self.has_zone, self.clock - self.offset, local))
 
-    def are_daily(self, ticker: np.ndarray, is_good: np.ndarray) -> bool:
-        """Returns whether the good rows of these tickers, both (rows,), are bars of a day or longer."""
+    def are_daily(self, ticker: np.ndarray, is_good: np.ndarray, if_unclear: bool) -> bool:
+        """Returns whether the good rows of these tickers, both (rows,), are bars of a day or longer.
+
+        It is unclear where each ticker has one row, with a time of day.
+        """
         rows = is_good & (self.clock != MISSING)
         names = [str(number) for number in range(ticker.max() + 1)]
         size_ms = merge([Bars(names, ticker[rows], self.clock[rows], {})]).size_ms()
         minute_of_day = self.clock[rows] % DAY_MS // 60_000
         if size_ms is None:
-            return not minute_of_day.any()
+            return if_unclear or not minute_of_day.any()
         # A day's bar has one time of day in summer and one in winter. Sparse bars of a minute have any.
-        return size_ms >= _SHORTEST_DAY_MS and np.sort(np.bincount(minute_of_day))[-2:].sum() > rows.sum() / 2
+        return size_ms >= _SHORTEST_DAY_MS and bool(np.sort(np.bincount(minute_of_day))[-2:].sum() > rows.sum() / 2)
 
     def dates(self, timezone: str) -> np.ndarray:
         """Returns each date as written, at midnight UTC.
