@@ -238,7 +238,9 @@ def test_any_time_in_any_spelling(moments, spelling):
 
 @given(
     st.lists(st.datetimes(datetime(1900, 1, 1), datetime(2100, 1, 1)), min_size=1, max_size=4),
-    st.sampled_from(["%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y%m%d", "%d/%m/%Y", "%m/%d/%Y", "%Y-%m-%dT%H:%M:%S-03:30", "%s"]),
+    st.sampled_from(
+        ["%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y%m%d", "%d-%b-%Y", "%d/%m/%Y", "%m/%d/%Y", "%Y-%m-%dT%H:%M:%S-03:30", "%s"]
+    ),
     st.booleans(),
 )
 def test_a_column_of_one_spelling_reads_as_it_would_among_others(moments, spelling, day_first):

@@ -154,7 +154,7 @@ def _check_files(reports: list[Understood], reading: ReadOptions, bar_ms: int, k
     for file in reports:
         if file.bad_rows:
             warn(f"Dropped {file.bad_rows:,} bad rows of {file.name}, such as: {file.first_bad_row}")
-    if any(file.assumed_zone for file in reports):
+    if any(file.assumed_zone and not file.is_daily for file in reports):
         advice = "" if knows_zone else " If the training data had a --timezone, give it here too."
         say(f"The times name no zone, and are taken as {reading.timezone}.{advice}")
     found_ms = common_bar_size(reports)

@@ -39,9 +39,9 @@ def all_match(column: pd.Series, pattern: str) -> bool:
 
 def decimal_mark(prices: list[pd.Series], source: str, others: Sequence[pd.Series] = ()) -> str:
     """Returns "." or ",", whichever marks the decimals in these prices, or else in the ``others`` beside them."""
-    cells = _joined_text(prices)
-    if not cells.str.contains(",", regex=False).any() and _count_sure_decimals(cells[:100], r"\.", ","):
+    if all(all_match(column, "[^,]*") for column in prices) and _count_sure_decimals(prices[0][:100], r"\.", ","):
         return "."
+    cells = _joined_text(prices)
     if mark := _sure_mark(cells) or _sure_mark(_joined_text(others), min_share=0.2):
         return mark
     # Prices such as 999 and 1.002 in one table suggest thousands.

@@ -209,7 +209,7 @@ class _TableReader:
                 int((written.has_zone & (written.clock % DAY_MS != 0) & is_good).sum()) > 1
             )
         is_good &= time != times.MISSING
-        if rows is self.first_chunk and not self.report.is_daily and not written.has_zone[is_good][:1].all():
+        if rows is self.first_chunk and not written.has_zone[is_good][:1].all():
             self.report.assumed_zone = self.options.timezone
         if not self.has_first_rules and is_good.any():
             if rows is self.first_chunk and "ticker" not in self.columns:

@@ -15,7 +15,7 @@ from ....core.errors import require
 from ....core.files import atomic_folder, natural_key, write_json
 from ....core.messages import counted, warn
 from ....core.run.folder import FORMAT, StrPath
-from ...market.bars import Bars, bar_size_text, merge, time_text, unsorted_bars
+from ...market.bars import DAY_MS, Bars, bar_size_text, merge, time_text, unsorted_bars
 from ...market.shard_catalog import ADJUSTED_KEY, FORMAT_KEY, READING_KEY
 from ..sources import list_files, new_folder
 from ..tables import KINDS, is_table_file
@@ -191,7 +191,8 @@ def describe_market(meta: dict[str, Any]) -> str:
         lines.append(
             f"The prices of {counted(len(adjusted), 'ticker')} are adjusted, so their large moves count as real."
         )
-    if zone := next(filter(None, (file.get("assumed_zone") for file in files)), None):
+    zone = next(filter(None, (file.get("assumed_zone") for file in files)), None)
+    if zone and (meta["bar_ms"] or DAY_MS) < DAY_MS:
         lines.append(f"Times that name no zone were taken as {zone}{'; see --timezone' if zone == 'UTC' else ''}.")
     conflicts = f" ({meta['conflicts']:,} with another close; the last was kept)" if meta["conflicts"] else ""
     bad_rows = sum(file["bad_rows"] for file in files)

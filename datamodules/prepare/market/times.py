@@ -130,11 +130,8 @@ def parse(column: pd.Series, clock: pd.Series | None, day_first: bool, source: s
         local = _milliseconds(column.dt.tz_localize(None))
         return Written(local, np.full(len(column), column.dt.tz is not None), local - _milliseconds(column))
     # A column of floats writes the date 20240131 as 20240131.0.
-    text = (
-        with_plain_digits(as_text(column))
-        .str.replace(r"^(\d+)\.0$", r"\1", regex=True)
-        .str.replace(r"\s+", " ", regex=True)
-    )
+    text = _replaced(with_plain_digits(as_text(column)), r"^(\d+)\.0$", r"\1")
+    text = _replaced(text, r"\s\s+|[^\S ]", " ")
     if clock is not None:
         text = (
             text.str.replace(r"[ T]00:00:00$", "", regex=True) + " " + _zero_padded(with_plain_digits(as_text(clock)))
@@ -160,6 +157,7 @@ def _parse_alike(text: pd.Series, day_first: bool, source: str) -> Written | Non
     """Parses a column whose cells all have one of the commonest spellings, much faster than :func:`_parse_any`."""
     formats = {
         _ISO: "ISO8601",
+        r"\d\d?-[A-Za-z]{3}-\d{4}": "%d-%b-%Y",
         r"(?:19|20)\d{6}": "%Y%m%d",
         r"\d\d?/\d\d?/\d{4}": "%d/%m/%Y" if day_first else "%m/%d/%Y",
     }
@@ -224,10 +222,18 @@ def _refuse_ambiguous_times(text: pd.Series, source: str) -> None:
     )
 
 
+def _replaced(text: pd.Series, pattern: str, replacement: str) -> pd.Series:
+    """Rewrites only the cells that match, since pandas does a replacement with groups in Python."""
+    matches = np.asarray(pc.match_substring_regex(pa.array(text), pattern))
+    return text.mask(matches, text[matches].str.replace(pattern, replacement, regex=True)) if matches.any() else text
+
+
 def _expand_compact_times(text: pd.Series) -> pd.Series:
     """Rewrites 20240131 1000 as 2024-01-31 10:00."""
     # An epoch in seconds has 10 digits, and one in milliseconds 13.
     is_compact = text.str.match(_COMPACT_TIME) & ~text.str.fullmatch(r"\d{10}|\d{13}")
+    if not is_compact.any():
+        return text
     return text.mask(is_compact, text.str.replace(_COMPACT_TIME, r"\1-\2-\3 \4:\5:\6", regex=True).str.rstrip(" :"))
 
 
@@ -246,7 +252,7 @@ def _normalized(text: pd.Series, day_first: bool) -> pd.Series:
         (_YEAR_FIRST, r"\1-\2-\3"),
     )
     for pattern, replacement in rewrites:
-        text = text.str.replace(pattern, replacement, regex=True)
+        text = _replaced(text, pattern, replacement)
     return text
 
 
