@@ -17,7 +17,8 @@ from . import tables
 from .chats import prepare_chats, records
 from .file_format import prepared_contents
 from .graphs.dataset import describe_triples, graph_files, prepare_graphs
-from .market.shards import describe_market, prepare_market
+from .market.reports import describe_market
+from .market.shards import prepare_market
 from .midi import pieces
 from .sources import is_url, list_files, suffix_of
 from .text import documents

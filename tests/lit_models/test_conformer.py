@@ -19,7 +19,7 @@ from litrig.lit_models.forecast.inputs import mirrored
 from litrig.lit_models.forecast.linear import LinearBaseline
 from litrig.lit_models.forecast.metrics import ForecastMetrics
 from litrig.lit_models.forecast.uncertainty import UncertaintyMetrics
-from tests.projects import telemetry
+from tests.projects import assert_same_weights, signal_at, telemetry
 
 SHAPE = {"features": 3, "lookback": 6, "horizons": [1, 4]}
 
@@ -254,6 +254,17 @@ def test_quantiles_an_extra_column_and_the_zone_reach_the_forecast(litrig):
         predicted[["q0.1/1", "return/1", "q0.9/1"]].tolist(), abs=1e-7
     )
     assert "horizon,return,p_rise,q0.1,q0.9" in litrig("forecast", "run", "recent.csv")
+
+
+def test_mirrored_windows_and_quantiles_resume_exactly(litrig):
+    pq.write_table(synthetic_bars(bars=600), "bars.parquet")
+    fit = ["fit", "--config=conformer-minute", "--data.path=bars.parquet", "--model.quantiles=[0.1,0.5,0.9]"]
+    fit += ["--data.batch_size=16", "--trainer.max_steps=6", "--trainer.val_check_interval=2"]
+    litrig(*fit, "--run_dir=whole")
+    litrig(*fit, "--run_dir=run", signal_at("on_after_backward", 2), status=143)
+    litrig(*fit, "--run_dir=run")
+    assert_same_weights("whole", "run")
+    assert "no mirror image" in litrig(*fit, "--run_dir=other", "--model.quantiles=[0.1,0.5]", status=2)
 
 
 def test_a_horizon_that_training_never_saw_is_not_forecast(litrig):

@@ -15,9 +15,10 @@ from ...core.run.folder import StrPath
 from ...datamodules.market.bars import DAY_MS, Bars, bar_size_text
 from ...datamodules.market.features import FEATURES, MEMORY_BARS, WARM_UP_BARS, bar_features
 from ...datamodules.prepare.demo import demos_written_out
-from ...datamodules.prepare.market.files import Understood, check_reports, read_bars
+from ...datamodules.prepare.market.files import read_bars
 from ...datamodules.prepare.market.options import ReadOptions
-from ...datamodules.prepare.market.shards import common_bar_size, require_few_conflicts, without_duplicates
+from ...datamodules.prepare.market.reports import Understood, check_reports, common_bar_size
+from ...datamodules.prepare.market.shards import require_few_conflicts, without_duplicates
 from ...datamodules.prepare.market.tickers import warn_of_letter_case
 from ...datamodules.prepare.sources import list_files
 from ...datamodules.prepare.tables import KINDS, is_table_file

@@ -59,10 +59,11 @@ def method_lines(result: Mapping[str, Any]) -> list[str]:
 
 def verdict(result: Mapping[str, Any]) -> str:
     """Answers in one sentence whether the model would have made money."""
-    others = (
-        f"the linear model returned {_percent(result['linear']['net_return'])}, "
-        f"and buying and holding {_percent(result['buy_and_hold']['net_return'])}"
-    )
+    linear, holding = (result[key]["net_return"] for key in ("linear", "buy_and_hold"))
+    others = f"the linear model returned {_percent(linear)}, and buying and holding {_percent(holding)}"
+    # A long position in a rising market passes any test against zero.
+    if 0 < result["net_return"] <= max(linear, holding):
+        others = f"but a baseline did as well or better: {others}"
     if not result["trades"]:
         return f"The model never traded; {others}."
     net, sharpe = result["net_return"], result["sharpe"]

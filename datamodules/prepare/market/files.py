@@ -1,14 +1,12 @@
 """Reads raw files of price bars, drops their bad rows, and refuses a file that seems to have been misread."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
 import pandas as pd
 
 from ....core.errors import UserError, require
-from ....core.messages import warn
 from ...market.bars import DAY_MS, PRICES, Bars, merge
 from ..tables import Table, errors_named, is_number, open_tables
 from . import cells, times
@@ -16,41 +14,13 @@ from .columns import column_names, find_columns, index_of, is_clock, require_rol
 from .names import FIRST_SYNONYMS, SYNONYMS
 from .options import ReadOptions
 from .prices import has_valid_prices, is_off_scale
-from .tickers import check_files_of_one_name, check_identifier, date_in_name, ticker_of
+from .reports import Understood
+from .tickers import check_identifier, date_in_name, ticker_of
 
 # Past this share of bad rows, the file has been misread or is not what the user thinks it is.
 _MAX_BAD_SHARE = 0.2
 # Whole-number prices above this are taken for fixed-point numbers that still need scaling.
 _FIXED_POINT_PRICE = 1e8
-
-
-@dataclass
-class Understood:
-    """Reports how one table was read. It becomes an entry under ``files`` in meta.json."""
-
-    name: str
-    #: The name of the column that was taken for each role.
-    columns: dict[str, str] = field(default_factory=dict)
-    rows: int = 0
-    bad_rows: int = 0
-    first_bad_row: str = ""
-    bar_ms: int | None = None
-    #: The zone that its times were taken to be in, if they name none.
-    assumed_zone: str | None = None
-    #: How many of the bad rows had prices in another unit than the rest.
-    off_scale_rows: int = 0
-    #: How many of the bad rows had a close and no adjusted one.
-    unadjusted_rows: int = 0
-    #: Whether its bars were taken to be of a day or longer, and so keep only their dates.
-    is_daily: bool = False
-    #: Whether it has a column of adjusted closes in which too many are missing.
-    lacks_adjusted_closes: bool = False
-    #: Whether its daily bars have a zone and a time of day, so that their exchange may have had another date.
-    has_doubtful_dates: bool = False
-    #: The ticker that it got for lack of a column, unless the user named it.
-    ticker_by_name: str | None = None
-    #: The columns of numbers that were left out, if it has no volume.
-    unused_numbers: list[str] = field(default_factory=list)
 
 
 def read_bars(name: str, options: ReadOptions, reports: list[Understood]) -> Iterator[Bars]:
@@ -63,32 +33,6 @@ def read_bars(name: str, options: ReadOptions, reports: list[Understood]) -> Ite
             reader = _TableReader(table, first_chunk, options, follows_daily=bool(reports) and reports[-1].is_daily)
             reports.append(reader.report)
             yield from reader.read()
-
-
-def check_reports(reports: Sequence[Understood], options: ReadOptions) -> None:
-    """Refuses or names what only shows once all files are read, and what one warning should say for all of them."""
-    if options.market_rules == 1:
-        return
-    check_files_of_one_name({report.name: report.ticker_by_name for report in reports if report.ticker_by_name})
-    if report := next((report for report in reports if report.unused_numbers), None):
-        warn(
-            f"{report.name} has no column that is known as a volume, so its volume is 0. If that is one of "
-            f"{', '.join(report.unused_numbers)}, give --columns volume=NAME."
-        )
-    if report := next((report for report in reports if report.lacks_adjusted_closes), None):
-        warn(f"Many adjusted closes of {report.name} are missing or not above 0, so its plain prices are used.")
-    doubtful = next((report for report in reports if report.has_doubtful_dates), None)
-    if doubtful and options.timezone == "UTC":
-        warn(
-            f"The daily bars of {doubtful.name} have a time of day, and keep the date that is written beside it, or "
-            "for an epoch that of UTC. If their exchange had another date then, give its --timezone."
-        )
-    timed = next((report for report in reports if not report.is_daily), None)
-    if timed and not timed.bar_ms and any(report.is_daily for report in reports):
-        warn(f"{timed.name} has a time of day, and other files have daily bars. Save it with dates alone.")
-    if closes_only := [report.name for report in reports if report.columns["open"] == report.columns["close"]]:
-        more = f" and {len(closes_only) - 1:,} more files" if len(closes_only) > 1 else ""
-        warn(f"The close is the only price in {closes_only[0]}{more}, so it stands for the open, high and low too.")
 
 
 class _TableReader:

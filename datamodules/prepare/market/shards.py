@@ -13,20 +13,19 @@ from tqdm import tqdm
 
 from ....core.errors import require
 from ....core.files import atomic_folder, natural_key, write_json
-from ....core.messages import counted, warn
+from ....core.messages import warn
 from ....core.run.folder import FORMAT, StrPath
-from ...market.bars import DAY_MS, Bars, bar_size_text, merge, time_text, unsorted_bars
+from ...market.bars import Bars, merge, time_text, unsorted_bars
 from ...market.shard_catalog import ADJUSTED_KEY, FORMAT_KEY, READING_KEY
 from ..sources import list_files, new_folder
 from ..tables import KINDS, is_table_file
-from .files import Understood, check_reports, read_bars
+from .files import read_bars
 from .options import ReadOptions
+from .reports import Understood, check_reports, common_bar_size, meta_entry
 from .tickers import warn_of_letter_case
 
 _SPOOL_ROWS = 2_000_000
 _MAX_CONFLICT_SHARE = 0.05
-_FILES_SHOWN = 8
-_ALWAYS_LISTED = ("columns", "rows", "bad_rows", "first_bad_row", "bar_ms", "assumed_zone")
 
 
 def prepare_market(inputs: StrPath | Sequence[StrPath], out: StrPath, **options: Any) -> dict[str, Any]:
@@ -66,32 +65,9 @@ def prepare_market(inputs: StrPath | Sequence[StrPath], out: StrPath, **options:
         meta |= _write_shards(spool, partial, read_options, adjusted - unadjusted)
         warn_of_letter_case(meta["tickers"])
         shutil.rmtree(spool)
-        meta["files"] = [_entry(report) for report in reports]
+        meta["files"] = [meta_entry(report) for report in reports]
         write_json(partial / "meta.json", meta)
     return meta
-
-
-def _entry(report: Understood) -> dict[str, Any]:
-    """Returns a table's entry in meta.json, without the remarks that do not apply to it."""
-    entry = {name: value for name, value in vars(report).items() if value or name in _ALWAYS_LISTED}
-    entry.pop("is_daily", None)  # bar_ms says so
-    return entry | {"name": Path(report.name).name}
-
-
-def common_bar_size(reports: Sequence[Understood]) -> int | None:
-    """Returns the tables' smallest bar size in milliseconds, and refuses tables whose sizes clearly differ."""
-    sizes = sorted((report.bar_ms, report.name) for report in reports if report.bar_ms)
-    if not sizes:
-        return None
-    smallest, finest_table = sizes[0]
-    largest, coarsest_table = sizes[-1]
-    # A thinly traded ticker's commonest gap may be a few bars, so a small factor proves nothing.
-    require(
-        largest < 5 * smallest,
-        f"{finest_table} has {bar_size_text(smallest)} bars, and {coarsest_table} {bar_size_text(largest)} bars. "
-        "Horizons count bars, so give files of one bar size.",
-    )
-    return smallest
 
 
 def _flush_by_month(pending: list[Bars], spool: Path) -> None:
@@ -170,43 +146,3 @@ def _write_shards(spool: Path, folder: Path, options: ReadOptions, adjusted: set
         "extra_columns": list(options.extras),
     }
     return {**counts, **content, "first": first, "last": last}
-
-
-def describe_market(meta: dict[str, Any]) -> str:
-    """Tells the user how :func:`prepare_market` read the files, and what it dropped, from its meta.json."""
-    files = meta["files"]
-    with_bad_rows_first = sorted(files, key=lambda file: not file["bad_rows"])
-    lines = [_describe_file(file) for file in with_bad_rows_first[:_FILES_SHOWN]]
-    if len(files) > _FILES_SHOWN:
-        lines.append(f"and {len(files) - _FILES_SHOWN:,} more files, which meta.json lists.")
-
-    tickers = meta["tickers"]
-    ticker_list = ", ".join(tickers[:5]) + (f" and {len(tickers) - 5:,} more" if len(tickers) > 5 else "")
-    size = f"{bar_size_text(meta['bar_ms'])} " if meta["bar_ms"] else ""
-    lines.append(f"{meta['bars']:,} {size}bars of {ticker_list}, from {meta['first']} to {meta['last']} UTC.")
-
-    if meta.get("extra_columns"):
-        lines.append(f"Kept as features: {', '.join(meta['extra_columns'])}.")
-    if adjusted := meta.get("adjusted"):
-        lines.append(
-            f"The prices of {counted(len(adjusted), 'ticker')} are adjusted, so their large moves count as real."
-        )
-    zone = next(filter(None, (file.get("assumed_zone") for file in files)), None)
-    if zone and (meta["bar_ms"] or DAY_MS) < DAY_MS:
-        lines.append(f"Times that name no zone were taken as {zone}{'; see --timezone' if zone == 'UTC' else ''}.")
-    conflicts = f" ({meta['conflicts']:,} with another close; the last was kept)" if meta["conflicts"] else ""
-    bad_rows = sum(file["bad_rows"] for file in files)
-    lines.append(f"Dropped {counted(bad_rows, 'bad row')} and {counted(meta['duplicates'], 'duplicate')}{conflicts}.")
-    return "\n".join(lines)
-
-
-def _describe_file(file: dict[str, Any]) -> str:
-    columns = ", ".join(role if role == name else f"{role}={name}" for role, name in file["columns"].items())
-    text = f"{file['name']}: {columns}{'' if 'volume' in file['columns'] else ', no volume'}"
-    if file["bad_rows"]:
-        text += f"\n  {file['bad_rows']:,} of {file['rows']:,} rows are bad, such as: {file['first_bad_row']}"
-    if file.get("off_scale_rows"):
-        text += f"\n  {file['off_scale_rows']:,} of those have prices that are off by a factor, as in another unit."
-    if file.get("unadjusted_rows"):
-        text += f"\n  {file['unadjusted_rows']:,} of those lack only an adjusted close; --adjusted false keeps them."
-    return text
