@@ -151,7 +151,7 @@ def test_triples_as_people_save_them(tmp_path_factory, rows, order, separator, t
         ("kg.csv", "Source,Target,Type\na,b,c\n", [["a", "c", "b"]]),
         ("kg.csv", "subject,object,verb\na,b,c\n", "no header with head, relation, tail"),
         ("kg.csv", "head,tail,kind\na,b,c\n", "no header with head, relation, tail"),
-        ("kg.csv", 'head,relation,tail\na,b,"c\nd,e,f\n', "Cannot read kg.csv"),
+        ("kg.csv", 'head,relation,tail\na,b,"c\nd,e,f\n', "Line 2 of kg.csv has a stray quote"),
         ("kg.jsonl", '{"head": "a"', "Line 1 of kg.jsonl is not JSON"),
     ],
 )

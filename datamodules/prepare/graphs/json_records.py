@@ -1,12 +1,14 @@
 """Streams the records of JSON Lines or JSON, and keeps each number as the text that was written."""
 
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from typing import IO, NamedTuple
+from typing import IO
 
 from ....core.errors import UserError, require
+from .fields import Fault, Record, plain_label
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 #: A value that takes several lines is parsed whole.
@@ -14,23 +16,17 @@ MAX_CHARACTERS = 500_000_000
 #: As floats, 1.50 and 1e3 would become 1.5 and 1000.0. Without strict, a text may have a tab in it.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, strict=False)
 #: Files that were concatenated keep each one's byte order mark, and DOS ends a file with Ctrl-Z.
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//).*)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//|```).*)*")
+#: Matches a string, which stays, or what people type and JSON forbids: a comment, a last comma or a number like 007.
+_SLIP = re.compile(r'("(?:[^"\\]|\\.)*")|//.*|,(?=\s*[\]}])|(?<![\w.+-])(0\d[\d.]*)')
+_JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*"[^"\n]*"\s*:|\[\s*"[^"\n]*"\s*,\s*")')
 #: A list or an object that holds the records may be inside this many others.
 _MAX_WRAPPERS = 4
 
 
-class Record(NamedTuple):
-    #: What ``number`` counts, from 1: Line, or Item in a file that is one list.
-    unit: str
-    number: int
-    value: object
-
-
-class Fault(NamedTuple):
-    """Stands for a record that cannot be read."""
-
-    #: Follows the record's location, as in "is not JSON."
-    cause: str
+def looks_like_json(text: str) -> bool:
+    """Tells JSON under another suffix. An object of three fields has two commas, so it would pass for a table's row."""
+    return bool(_JSON_START.match(text)) and text.rstrip().endswith(("}", "]"))
 
 
 def json_records(file: IO[str], name: str, is_record: Callable[[dict[str, object]], bool]) -> Iterator[Record]:
@@ -46,29 +42,48 @@ def json_records(file: IO[str], name: str, is_record: Callable[[dict[str, object
 
 
 def _unwrapped(value: object, is_record: Callable[[dict[str, object]], bool], depth: int) -> list[object]:
-    if isinstance(value, list) and depth and not value:
-        return []
-    if isinstance(value, list) and depth and isinstance(value[0], dict | list):
-        return [record for item in value for record in _unwrapped(item, is_record, depth - 1)] if depth > 3 else value
-    if isinstance(value, dict) and depth and not is_record(value):
-        inner = [_unwrapped(part, is_record, depth - 1) for part in value.values() if isinstance(part, dict | list)]
-        holders = [part for part in inner if any(isinstance(item, dict) and is_record(item) for item in part)]
-        # Of several, such as train and test, none is taken for the user.
+    if depth and isinstance(value, list) and (not value or isinstance(value[0], dict | list)):
+        return [record for item in value for record in _unwrapped(item, is_record, depth - 1)]
+    if depth and isinstance(value, dict) and not is_record(value):
+        holders = []
+        for label, part in value.items():
+            inner = _unwrapped(part, is_record, depth - 1)
+            # Only its label tells a list of triples from any other list of lists.
+            is_named = plain_label(label) in ("triples", "queries") and isinstance(part, list)
+            if is_named or any(isinstance(item, dict) and is_record(item) for item in inner):
+                holders.append(inner)
+        # Of several, such as train and test, none is chosen for the user.
         if len(holders) == 1:
             return holders[0]
     return [value]
 
 
 def _values(file: IO[str], name: str) -> Iterator[tuple[int, object]]:
-    """Yields each top-level value with the number of the line where it begins."""
+    """Yields each top-level value with its first line. There is one a line, unless the first goes on below."""
     is_first = True
-    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=1):
+    number = 0
+    while line := file.readline(MAX_CHARACTERS + 1):
+        number += 1
         _check(line, name)
         values = _line_values(line, number)
-        if is_first and values and isinstance(values[0][1], Fault) and line.lstrip().startswith(("[", "{")):
-            if line.rstrip().endswith(("[", "{", ",")):
-                yield from _values_across_lines(line + file.read(MAX_CHARACTERS), number, name)
+        is_open = line.lstrip().startswith(("[", "{")) and line.rstrip().endswith(("[", "{", ","))
+        if is_first and is_open and isinstance(values[0][1], Fault):
+            rest = file.read(MAX_CHARACTERS)
+            _check(line + rest, name)
+            try:
+                yield from _parsed(line + rest, number)
                 return
+            except RecursionError as error:
+                raise UserError(f"{name} is nested too deeply.") from error
+            except json.JSONDecodeError as error:
+                # A first record that is cut off after a comma spoils only its own line.
+                is_cut_off = error.lineno == 2 and line.lstrip().startswith("{") and line.rstrip().endswith(",")
+                require(
+                    is_cut_off and rest.lstrip().startswith("{"),
+                    f"Line {number + error.lineno - 1} of {name} is not JSON ({error.msg}). "
+                    "Give a list, or one object a line.",
+                )
+                file = io.StringIO(rest)
         yield from values
         is_first = is_first and not values
 
@@ -84,22 +99,16 @@ def _check(text: str, name: str) -> None:
 
 def _line_values(line: str, number: int) -> list[tuple[int, object]]:
     try:
-        return list(_decoded(line, number))
+        return _parsed(line, number)
     except (json.JSONDecodeError, RecursionError) as error:
         return [(number, Fault(f"is not JSON ({getattr(error, 'msg', 'too deep')}). Give one object a line."))]
 
 
-def _values_across_lines(text: str, first_line: int, name: str) -> Iterator[tuple[int, object]]:
-    _check(text, name)
+def _parsed(text: str, line: int) -> list[tuple[int, object]]:
     try:
-        yield from _decoded(text, first_line)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise UserError(
-            f"Line {line} of {name} is not JSON ({error.msg}). Give a list, or one object a line."
-        ) from error
-    except RecursionError as error:
-        raise UserError(f"{name} is nested too deeply.") from error
+        return list(_decoded(text, line))
+    except json.JSONDecodeError:
+        return list(_decoded(_SLIP.sub(lambda slip: f'"{slip[2]}"' if slip[2] else slip[1] or "", text), line))
 
 
 def _decoded(text: str, line: int) -> Iterator[tuple[int, object]]:

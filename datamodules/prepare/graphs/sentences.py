@@ -12,8 +12,8 @@ from ....core.errors import UserError, require
 from ..chats.records import read_records as read_rows
 from ..sources import is_gzipped, suffix_of, text_encoding
 from ..tables import errors_named
-from .fields import HEAD, RELATION, TAIL, as_text, find_columns, plain_label, values_in
-from .json_records import SUFFIXES, Fault, Record, json_records
+from .fields import HEAD, RELATION, TAIL, Fault, Record, as_text, has_fields, plain_label, values_in
+from .json_records import SUFFIXES, json_records
 
 _TEXT = ("text", "sent", "sentence")
 _TRIPLES = ("triples",)
@@ -59,13 +59,16 @@ def _records(name: str, encoding: str) -> Generator[Record, None, None]:
         yield from map(Record._make, read_rows(name, encoding))
         return
     system, path = url_to_fs(name)
-    with errors_named(name, encoding), system.open(path, "rb") as binary:
-        with io.TextIOWrapper(gzip.open(binary) if is_gzipped(name) else binary, text_encoding(encoding)) as file:
-            yield from json_records(file, name, _has_triples)
+    with (
+        errors_named(name, encoding),
+        system.open(path, "rb") as binary,
+        io.TextIOWrapper(gzip.open(binary) if is_gzipped(name) else binary, text_encoding(encoding)) as file,
+    ):
+        yield from json_records(file, name, _has_triples)
 
 
 def _has_triples(record: dict[str, object]) -> bool:
-    return find_columns(record, [_TRIPLES]) != [None]
+    return has_fields(record, [_TRIPLES])
 
 
 def _text(record: dict[str, object], text_field: str | None, location: str) -> str:
@@ -73,8 +76,8 @@ def _text(record: dict[str, object], text_field: str | None, location: str) -> s
     [value] = [record[text_field]] if text_field is not None and text_field in record else values_in(record, [names])
     if text := as_text(value):
         return text
-    if find_columns(record, [names]) != [None]:
-        raise UserError(f"{location} has no text in its field of text. Give the sentence as one string.")
+    if has_fields(record, [names]):
+        raise UserError(f"{location} has no text. Give the sentence as one string.")
     fields = ", ".join(map(repr, record))[:200] or "none"
     raise UserError(f"{location} has no field {text_field or 'text'!r}. Give --text_field one of its own: {fields}.")
 
