@@ -233,8 +233,18 @@ def test_complete(litrig, trained):
     ],
 )
 def test_complete_names_what_is_wrong(litrig, trained, args, message):
-    Path("queries.jsonl").write_text("\n".join(json.dumps({"text": "a", "head": h, "relation": "calls"}) for h in "ab"))
+    Path("queries.jsonl").write_text("\n".join(json.dumps({"text": "a", "head": h, "relation": "calls"}) for h in "cb"))
     assert message in litrig("complete", trained, *args, status=2)
+
+
+def test_complete_answers_the_good_queries_and_lists_the_bad(trained, capsys):
+    rows = ["f(a),f,calls", "f(a),,calls", "f(a),g,calls", "f(a, b),f,calls", "g(a),g,calls", *["f(a),f,rules"] * 30]
+    Path("queries.csv").write_text("\n".join(["text,head,relation", *rows]))
+    answers = workflows.complete(trained, queries="queries.csv", top_k=2)
+    assert {(row["query"], row["head"]) for row in answers} == {(1, "f"), (5, "g")}
+    printed = capsys.readouterr().err
+    assert "Skipped 33 of 35 queries" in printed and "and 13 more" in printed and printed.count("Known: calls") == 1
+    assert "Line 3 of queries.csv has no head" in printed and "Line 4 of queries.csv: The head 'g'" in printed
 
 
 def test_a_leaf_does_not_give_away_a_masked_word_that_is_spelled_without_its_blank():

@@ -13,13 +13,14 @@ import torch
 from ...core.chain_graph import RANKED
 from ...core.errors import UserError, require
 from ...core.files import write_text
-from ...core.messages import say
+from ...core.messages import say, warn
 from ...core.run.folder import StrPath
 from ...core.tokenizer import IGNORE, Tokenizer
+from ...core.triples.encoding import TEXT_ROOTS, covering, marker_ids
 from ...datamodules.graphs.masks import Arrays, Hidden, Masker, join
-from ...datamodules.graphs.store import Graph, marker_ids, tail_type
-from ...datamodules.prepare.graphs.chunks import TEXT_ROOTS, Chunk, covering
-from ...datamodules.prepare.graphs.records import HEAD, RELATION, read_records
+from ...datamodules.graphs.store import Graph, tail_type
+from ...datamodules.prepare.graphs.chunks import Chunk
+from ...datamodules.prepare.graphs.records import HEAD, RELATION, Fault, records_and_faults
 from ...datamodules.prepare.graphs.text_facts import find_head, words_of
 from ...lit_models import GraphMERT
 from ..weights.trained import load_for
@@ -27,6 +28,7 @@ from .outputs import check_new, csv_text
 
 MAX_TAILS = 100
 _BATCH_SIZE = 32
+_MAX_LISTED = 20
 #: The names that a file of queries may give to its column of text.
 _TEXT = ("text", "code", "sentence", "context")
 
@@ -35,8 +37,6 @@ class _Query(NamedTuple):
     text: str
     head: str
     relation: str
-    #: Begins an error message about the query, as in "Line 3 of queries.csv: ".
-    where: str = ""
 
 
 def complete(
@@ -51,7 +51,8 @@ def complete(
 ) -> list[dict[str, Any]]:
     """Returns the likeliest tails of a head and a relation in a text.
 
-    A row has ``query`` (counted from 1), ``head``, ``relation``, ``rank``, ``tail`` and ``probability``.
+    A row has ``query`` (counted from 1), ``head``, ``relation``, ``rank``, ``tail`` and ``probability``. A bad
+    query in a file is listed in a warning and has no rows, but it is counted.
 
     Args:
         run: A GraphMERT's run folder, checkpoint file or export.
@@ -67,22 +68,24 @@ def complete(
     require(not any(given) if queries else all(given), "Give --text, --head and --relation, or else --queries.")
     require(0 < top_k <= MAX_TAILS, f"--top_k must be from 1 to {MAX_TAILS}, not {top_k}.")
     check_new(out)
-    if queries:
-        asked = _read_queries(queries, encoding)
-    else:
-        asked = [_Query(str(text).strip(), str(head).strip(), str(relation).strip())]
+    records = _read_queries(queries, encoding) if queries else []
     model = load_for("complete triples", run, GraphMERT)
     require(model.net.tail_head, f"{run} was trained to predict relations only. Train with --data.mnm both or tail.")
     tokenizer = model.tokenizer
     if tokenizer is None:
         raise UserError(f"{run} was not trained on ChainGraphs, so its tokenizer is not known.")
-    masker = Masker(tokenizer)
-    graphs = [_query_graph(query, tokenizer, masker, model.relations) for query in asked]
+    if queries:
+        asked = _answerable(records, tokenizer, model.relations)
+    else:
+        query = _Query(str(text).strip(), str(head).strip(), str(relation).strip())
+        require(query.relation.lower() in model.relations, f"{_unknown(query)} {_known(model.relations)}")
+        asked = [(1, query, _query_graph(query, tokenizer, Masker(tokenizer), model.relations))]
+    graphs = [graph for _, _, graph in asked]
 
     rows: list[dict[str, Any]] = []
     # Several sequences of tokens may spell one tail, so the search is wider than top_k.
     results = _search_tails(model, tokenizer, graphs, beam_width=max(RANKED, 2 * top_k))
-    for number, (query, candidates) in enumerate(zip(asked, results, strict=True), start=1):
+    for (number, query, _), candidates in zip(asked, results, strict=True):
         probabilities: Counter[str] = Counter()
         for tail, probability in candidates:
             probabilities.update({restore_spacing(tail, query.text): probability})
@@ -96,11 +99,51 @@ def complete(
     return rows
 
 
-def _read_queries(path: StrPath, encoding: str) -> list[_Query]:
-    records = read_records(os.fspath(path), (_TEXT, HEAD, RELATION), encoding)
-    queries = [_Query(text, head, relation, where=f"{line}: ") for line, (text, head, relation) in records]
-    require(queries, f"{path} has no queries.")
-    return queries
+def _read_queries(path: StrPath, encoding: str) -> list[tuple[str, list[str] | Fault]]:
+    records = list(records_and_faults(os.fspath(path), (_TEXT, HEAD, RELATION), encoding))
+    require(records, f"{path} has no queries.")
+    return records
+
+
+def _answerable(
+    records: list[tuple[str, list[str] | Fault]], tokenizer: Tokenizer, relations: list[str]
+) -> list[tuple[int, _Query, Arrays]]:
+    """Returns each good query with its number and its graph. It warns of the others, or raises if all are bad."""
+    masker = Masker(tokenizer)
+    asked = []
+    causes = []
+    hint = ""
+    for number, (location, values) in enumerate(records, start=1):
+        if isinstance(values, Fault):
+            causes.append(f"{location} {values.cause}")
+        elif (query := _Query(*values)).relation.lower() not in relations:
+            causes.append(f"{location}: {_unknown(query)}")
+            hint = f"\n{_known(relations)}"
+        else:
+            try:
+                asked.append((number, query, _query_graph(query, tokenizer, masker, relations)))
+            except UserError as error:
+                causes.append(f"{location}: {error}")
+    listed = "".join(f"\n  {cause}" for cause in causes[:_MAX_LISTED])
+    if len(causes) > _MAX_LISTED:
+        listed += f"\n  and {len(causes) - _MAX_LISTED:,} more"
+    require(asked, f"No query can be answered:{listed}{hint}")
+    if causes:
+        warn(f"Skipped {len(causes):,} of {len(records):,} queries:{listed}{hint}")
+    return asked
+
+
+def _quoted(value: str) -> str:
+    """Cuts a value short for a message, since a whole text may have slipped into its column."""
+    return repr(value if len(value) <= 60 else f"{value[:57]}...")
+
+
+def _unknown(query: _Query) -> str:
+    return f"The relation {_quoted(query.relation)} is unknown."
+
+
+def _known(relations: list[str]) -> str:
+    return f"Known: {', '.join(relations)}."
 
 
 def _search_tails(
@@ -119,16 +162,13 @@ def _search_tails(
 
 def _query_graph(query: _Query, tokenizer: Tokenizer, masker: Masker, relations: list[str]) -> Arrays:
     """Returns the model's input for a query: the text around the head, and one triple whose tail is masked."""
-    text, head, relation, where = query
-    require(
-        relation.lower() in relations, f"{where}The relation {relation!r} is unknown. Known: {', '.join(relations)}."
-    )
+    text, head, relation = query
     head_characters = find_head(head, text)
     if not head_characters:
-        raise UserError(f"{where}The head {head!r} is not in the text as a whole word.")
+        raise UserError(f"The head {_quoted(head)} is not in the text as a whole word.")
     ids, offsets = tokenizer.encode_with_offsets(text)
     head_tokens = covering(offsets, *head_characters)
-    require(0 < len(head_tokens) <= TEXT_ROOTS // 2, f"{where}The head must have from 1 to {TEXT_ROOTS // 2} tokens.")
+    require(0 < len(head_tokens) <= TEXT_ROOTS // 2, f"The head must have from 1 to {TEXT_ROOTS // 2} tokens.")
 
     # Where the text is long enough, a quarter of the window lies before the head.
     start = max(0, min(head_tokens.start - TEXT_ROOTS // 4, len(ids) - TEXT_ROOTS))
