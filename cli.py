@@ -73,7 +73,8 @@ def build_parser() -> Parser:
     add_prepare(verbs)
     for name, summary in LIGHTNING_VERBS.items():
         add_verb(verbs, name, summary)
-    for add in (add_check, add_generate, add_complete, add_forecast, add_backtest, add_export, add_status, add_report):
+    model_verbs = (add_generate, add_complete, add_extract, add_forecast, add_backtest, add_export)
+    for add in (add_check, *model_verbs, add_status, add_report):
         add(verbs)
     return parser
 
@@ -169,13 +170,19 @@ def add_prepare(verbs: Verbs) -> None:
     market.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
     add_bar_options(market)
 
-    graphs = add_verb(kinds, "graphs", "make chain graphs of Python source, of text with triples, or of .pt files")
+    graphs = add_verb(
+        kinds,
+        "graphs",
+        "make chain graphs of Python source, sentences with their own triples, text with --triples, or .pt files",
+    )
     graphs.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
     graphs.add_argument("--triples", metavar="FILE", help="for text: a CSV or JSONL file of head, relation and tail")
     graphs.add_argument("--tokenizer", help="bpe (the default; CodeBERT's for .pt files), a file or a Hub name")
     graphs.add_argument("--vocab_size", type=int, help="the most tokens that bpe may have (default 8192)")
     graphs.add_argument("--relations", metavar="A,B", help="the relations that there may be; any other is an error")
     graphs.add_argument("--encoding", help="of text and triples (default utf-8)")
+    graphs.add_argument("--text_field", help="the JSON field with the text (default text)")
+    graphs.add_argument("--graph_rules", type=int, choices=(1, 2), help="the version of the rules (default 2)")
 
     midi = add_verb(kinds, "midi", "tokenize MIDI files, or the JSB Chorales' JSON")
     midi.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
@@ -269,6 +276,36 @@ def run_complete(**options: Any) -> None:
     rows = workflows.complete(**options)
     if "out" not in options:
         show(as_csv(rows) if "queries" in options else as_lines(rows), end="")
+
+
+def add_extract(verbs: Verbs) -> None:
+    extract = add_verb(verbs, "extract", "find the triples that text or Python source states, with a trained GraphMERT")
+    add_trained_model(extract)
+    extract.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
+    extract.add_argument(
+        "--out",
+        metavar="FILE",
+        help="write to this new file, not to the screen: rows as .jsonl or .csv, the merged graph as .ttl or .graphml",
+    )
+    extract.add_argument("--threshold", type=float, help="the least probability, 0 to 1 (default from validation)")
+    extract.add_argument("--relations", metavar="A,B", help="keep only these relations")
+    extract.add_argument(
+        "--text_field", help="the JSON field or Parquet column with the text (default text, else sent or sentence)"
+    )
+    extract.add_argument("--encoding", help="of text and JSON Lines files (default utf-8)")
+    extract.add_argument("--plot", nargs="?", const=True, metavar="FILE.png", help="draw it; by default beside --out")
+    extract.set_defaults(run_verb=run_extract)
+
+
+def run_extract(**options: Any) -> None:
+    from litrig.workflows.extraction.rows import as_json
+
+    # As an exception, so that the half-written file is removed.
+    signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
+    if options.get("out"):
+        workflows.extract(**options)
+    else:
+        workflows.extract(**options, on_row=lambda row: show(as_json(row)))
 
 
 def add_forecast(verbs: Verbs) -> None:

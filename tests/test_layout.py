@@ -31,6 +31,8 @@ LOADED_WHERE_USED = {
     "miditok",
     "symusic",
     "matplotlib",
+    "networkx",
+    "rdflib",
 }
 INTERNALS = "core/lightning_internals.py"
 #: Parts of the Trainer that have public names, and that Lightning promises nothing about.
@@ -62,6 +64,7 @@ IMPORT_BY_NAME = ("core/lazy.py", INTERNALS, "core/run/classes.py")
 MODELS = {"GPT", "TRNTR", "MusicTransformer", "Conformer", "GraphMERT"}
 #: Each of these serves one model alone.
 FILES_OF_ONE_MODEL = {
+    "workflows/extraction/extracting.py": "GraphMERT",
     "workflows/inference/completion.py": "GraphMERT",
     "workflows/inference/forecasting.py": "Conformer",
     "workflows/trading/period.py": "Conformer",
@@ -147,7 +150,8 @@ def sibling_folders_form_no_cycle(files):
 
 
 def opening_a_model_needs_no_callbacks(files):
-    chains = [[path] for path in files if path.startswith(("workflows/weights/", "workflows/inference/"))]
+    folders = ("workflows/weights/", "workflows/inference/", "workflows/extraction/")
+    chains = [[path] for path in files if path.startswith(folders)]
     seen = {chain[0] for chain in chains}
     for chain in chains:
         for target in set(imported_files(files, chain[-1])) - seen:

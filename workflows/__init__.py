@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .command.lightning_verbs import fit, predict, test, validate
     from .command.preparation import prepare
     from .command.preset_files import presets
+    from .extraction.extracting import extract
     from .inference.completion import complete
     from .inference.forecasting import forecast
     from .inference.generation import generate
@@ -27,6 +28,7 @@ __all__ = [
     "check",
     "complete",
     "export",
+    "extract",
     "fit",
     "forecast",
     "generate",
@@ -46,6 +48,7 @@ _HOMES = {
     "check": "checking.check",
     "complete": "inference.completion",
     "export": "weights.exporting",
+    "extract": "extraction.extracting",
     "fit": "command.lightning_verbs",
     "forecast": "inference.forecasting",
     "generate": "inference.generation",

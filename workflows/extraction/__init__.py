@@ -1,0 +1,1 @@
+"""The extract verb: it turns text or source code into a graph of triples."""
