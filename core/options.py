@@ -38,7 +38,7 @@ FLAGS = SECTIONS | {
     *("tokenizer", "vocab_size", "max_documents", "encoding", "text_field", "val_fraction", "test_fraction"),
     *("markers", "text_rules", "revision", "chat", "system", "adapter", "pretrained"),
     *("triples", "relations", "ticker", "timezone", "date_order", "decimal", "price_scale", "columns"),
-    *("extra_columns", "adjusted", "market_rules"),
+    *("extra_columns", "adjusted", "market_rules", "graph_rules", "threshold"),
     *("cost_bps", "delay", "horizon", "long_only", "threshold_bps"),
     *("steps", "fits", "timeout"),
     *("prompt", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "primer", "plot"),

@@ -14,9 +14,11 @@ from ..core.raw_data import RawFormat
 from ..core.run.checkpoint import SplitSizes
 from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
+from ..core.triples.lexicon import Lexicon
 from .graphs.baselines import Baselines
-from .graphs.masks import Masker, join, shuffled
-from .graphs.store import GraphStore
+from .graphs.masks import Arrays, Hidden, Masker, join, shuffled
+from .graphs.passages import NameSwapper, PassageStore, passage_batch
+from .graphs.store import Graph, GraphStore
 from .loader import EvalLoader, TrainLoader
 from .loading.order import Draw
 from .prepare import formats
@@ -34,6 +36,7 @@ class MaskedGraphs:
         masker: Chooses the tokens and triples to hide.
         baselines: If given, a batch also says how well guessing by frequency does.
         sources: The names of the source files. If given, a batch also says where each graph is from.
+        passages: If given, a batch also has each hidden tail's head, and whether the tail stands in the text.
     """
 
     def __init__(
@@ -43,11 +46,13 @@ class MaskedGraphs:
         masker: Masker,
         baselines: Baselines | None = None,
         sources: list[str] | None = None,
+        passages: PassageStore | None = None,
     ) -> None:
         self.store = store
         self.masker = masker
         self.baselines = baselines
         self.sources = sources
+        self.passages = passages
         #: The split's graphs, by their numbers in the store.
         self.numbers = store.numbers(split)
         require(len(self), no_split(store.folder, split))
@@ -64,18 +69,27 @@ class MaskedGraphs:
     def require_unchanged(self) -> None:
         """Raises a UserError if the store no longer has the content that the fingerprint names."""
         self.store.require_unchanged()
+        if self.passages:
+            self.passages.files.require_unchanged()
+
+    def _mask(self, number: int, stored: Graph, random: np.random.Generator) -> Arrays:
+        graph = shuffled(stored, random)
+        hidden = self.masker.choose(graph, random)
+        arrays = self.masker.lay_out(graph, hidden, len(self.store.meta["relations"]))
+        if self.baselines:
+            arrays |= self.baselines.ranks(graph, hidden)
+        if self.baselines and self.passages:
+            leaves = np.array(self.passages.read([number])[0].leaves, dtype=np.int64).reshape(-1, 2)
+            heads, in_text = leaves[graph.order][hidden.tails].T
+            arrays |= {"tail_heads": heads, "tails_in_text": in_text.astype(bool)}
+        return arrays
 
     def make_batch(self, draw: Draw) -> dict[str, Any]:
         numbers = self.numbers[draw.indices]
-        graphs = []
-        for stored, seed in zip(self.store.graphs(numbers), draw.seeds, strict=True):
-            random = np.random.default_rng(seed)
-            graph = shuffled(stored, random)
-            hidden = self.masker.choose(graph, random)
-            arrays = self.masker.lay_out(graph, hidden, len(self.store.meta["relations"]))
-            if self.baselines:
-                arrays |= self.baselines.ranks(graph, hidden)
-            graphs.append(arrays)
+        drawn = zip(numbers, self.store.graphs(numbers), map(np.random.default_rng, draw.seeds), strict=True)
+        return self._collate([self._mask(number, graph, random) for number, graph, random in drawn], numbers)
+
+    def _collate(self, graphs: list[Arrays], numbers: np.ndarray) -> dict[str, Any]:
         batch: dict[str, Any] = {name: torch.from_numpy(values) for name, values in join(graphs).items()}
         if self.baselines:
             batch |= {f"frequent_{name}": torch.tensor(self.baselines.counts[name]) for name in ("token", "relation")}
@@ -87,14 +101,64 @@ class MaskedGraphs:
         return batch
 
 
+class ExtractionGraphs(MaskedGraphs):
+    """Adds each graph's passage to a batch, with the mentions and the triples to be found in it.
+
+    Args:
+        tokenizer: The prepared folder's.
+        masked_share: The share of the graphs that are also in the batch as masked graphs.
+        swapper: If given, it swaps names in the passages. If not, a batch also has them as they are, to score against.
+    """
+
+    def __init__(
+        self,
+        store: GraphStore,
+        split: str,
+        masker: Masker,
+        baselines: Baselines | None,
+        passages: PassageStore,
+        tokenizer: Tokenizer,
+        masked_share: float = 1.0,
+        swapper: NameSwapper | None = None,
+    ) -> None:
+        super().__init__(store, split, masker, baselines, passages=passages)
+        self.passages: PassageStore = passages
+        self.tokenizer = tokenizer
+        self.masked_share = masked_share
+        self.swapper = swapper
+
+    @cached_property
+    def fingerprint(self) -> str:
+        rates = self.masked_share, self.swapper and self.swapper.rate
+        return f"{super().fingerprint}, passages {self.passages.files.digest} at {rates}"
+
+    def make_batch(self, draw: Draw) -> dict[str, Any]:
+        numbers = self.numbers[draw.indices]
+        graphs = self.store.graphs(numbers)
+        masked, passages = [], []
+        for number, graph, stored, seed in zip(numbers, graphs, self.passages.read(numbers), draw.seeds, strict=True):
+            random = np.random.default_rng(seed)
+            if random.random() < self.masked_share:
+                masked.append(self._mask(number, graph, random))
+            passages.append(self.swapper.swap(stored.passage, random) if self.swapper else stored.passage)
+        if not masked:
+            # Every weight then still gets a gradient, of zero, which DDP needs.
+            none = np.zeros(len(graphs[0].tails), dtype=bool)
+            nothing = Hidden(graphs[0].roots, np.zeros((0, 2), dtype=np.int64), none, none)
+            masked.append(self.masker.lay_out(shuffled(graphs[0], random), nothing, len(self.store.meta["relations"])))
+        batch = self._collate(masked, numbers)
+        batch |= {name: torch.from_numpy(values) for name, values in passage_batch(passages, self.tokenizer).items()}
+        return batch if self.swapper else batch | {"passages": passages}
+
+
 class ChainGraphs(LightningDataModule):
     """Reads text with its triples, as chain graphs of 128 roots with 7 leaves each.
 
     docs/graph-data.md lists a batch's keys.
 
     Args:
-        path: A folder that prepare graphs made. On the command line also Python source, text with triples, or .pt
-            files, which are prepared into the run folder.
+        path: A folder that prepare graphs made. On the command line also Python source, sentences or text with
+            triples, or .pt files, which are prepared into the run folder.
         batch_size: Graphs in a micro-batch on one rank.
         num_workers: Loader processes.
         mnm: What is hidden of a triple, for the model to predict: its relation, its tail, or either of them.
@@ -107,6 +171,11 @@ class ChainGraphs(LightningDataModule):
         val_fraction: For raw files: the share held out for validation.
         test_fraction: For raw files: the share held out for testing.
         encoding: For raw text and triples: their encoding.
+        text_field: For raw JSON Lines or Parquet: the field with the text. By default text; for sentences also sent.
+        graph_rules: For raw files: the version of the rules that prepare them. By default a run's own, else the newest.
+        extract: Also train the model to find whole triples in a text, for the extract verb.
+        swap_rate: With extract: the share of the names in a training text that are swapped for others. Code keeps its.
+        masked_share: With extract: the share of the training graphs that are also masked, for MLM and MNM.
     """
 
     raw_formats: Sequence[RawFormat] = (formats.GRAPHS,)
@@ -126,6 +195,11 @@ class ChainGraphs(LightningDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.0,
         encoding: str = "utf-8",
+        text_field: str | None = None,
+        graph_rules: Literal[1, 2] | None = None,
+        extract: bool = False,
+        swap_rate: float = 0.5,
+        masked_share: float = 0.25,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -135,6 +209,8 @@ class ChainGraphs(LightningDataModule):
         require(mnm in ("relation", "tail", "both"), "--data.mnm must be relation, tail or both.")
         for name, rate in {"mlm_rate": mlm_rate, "mnm_rate": mnm_rate}.items():
             require(0 <= rate <= 0.5, f"--data.{name} must be from 0 to 0.5, not {rate}.")
+        for name, rate in {"swap_rate": swap_rate, "masked_share": masked_share}.items():
+            require(0 <= rate <= 1, f"--data.{name} must be from 0 to 1, not {rate}.")
         self.batch_size = batch_size
         self.num_workers = num_workers
 
@@ -148,21 +224,40 @@ class ChainGraphs(LightningDataModule):
         relation_rate = mnm_rate * (mnm != "tail")
         tail_rate = mnm_rate * (mnm != "relation")
         self.masker = Masker(self.tokenizer, mlm_rate, relation_rate, tail_rate)
+        has_passages = meta.get("passages", False)
+        require(
+            has_passages or not extract,
+            "--data.extract needs the text of each graph, which .pt files and folders of graph rules 1 lack. "
+            "Give --data.path the text or the source, in a new run, or prepare it again.",
+        )
+        self.passages = PassageStore(self.store.folder, meta["records"]["graphs"]) if has_passages else None
+        self.lexicon = Lexicon(self.store.read("lexicon.json")) if has_passages else None
 
     @property
     def model_settings(self) -> dict[str, Any]:
         """The model's arguments that the data decides: ``GraphMERT(**datamodule.model_settings)``."""
         relations = self.store.meta["relations"]
-        return {"vocab_size": self.tokenizer.vocab_size, "relations": relations, "mnm": self.hparams["mnm"]}
+        settings = {"vocab_size": self.tokenizer.vocab_size, "relations": relations, "mnm": self.hparams["mnm"]}
+        return settings | {"extraction": True} if self.hparams["extract"] else settings
 
     def count_batch(self, batch: dict[str, Any]) -> tuple[int, int]:
         """Returns the number of graphs and of tokens in a batch, for telemetry's rates."""
+        if "passage_tokens" in batch:
+            return len(batch["passage_tokens"]), len(batch["tokens"]) + int((batch["passage_tokens"] >= 0).sum())
         return len(batch["grid"]), len(batch["tokens"])
 
     def graphs(self, split: str) -> MaskedGraphs:
         """Returns the dataset of the train, val or test split."""
         baselines = None if split == "train" else Baselines(self.store.read("counts.json"), self.tokenizer)
-        return MaskedGraphs(self.store, split, self.masker, baselines)
+        if not (self.hparams["extract"] and self.passages and self.lexicon):
+            is_text = self.lexicon and not self.lexicon.is_code
+            return MaskedGraphs(self.store, split, self.masker, baselines, passages=self.passages if is_text else None)
+        graphs = ExtractionGraphs(self.store, split, self.masker, baselines, self.passages, self.tokenizer)
+        if split == "train":
+            graphs.masked_share = self.hparams["masked_share"]
+            swap_rate = 0 if self.lexicon.is_code else self.hparams["swap_rate"]
+            graphs.swapper = NameSwapper(self.store.read("mentions.json"), swap_rate)
+        return graphs
 
     def train_dataloader(self) -> TrainLoader:
         return TrainLoader(self.graphs("train"), self.trainer, self.batch_size, self.num_workers)

@@ -5,23 +5,34 @@ MLM is masked language modelling, on the text. MNM is masked node modelling, on 
 """
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchmetrics import Metric
 
 from ..core.chain_graph import RANKED
 from ..core.errors import UserError, require, require_positive
+from ..core.lightning_internals import datamodule_of
 from ..core.messages import warn
+from ..core.run.checkpoint import Checkpoint, model_info, stamp
+from ..core.steps import is_fitting
 from ..core.tokenizer import IGNORE, Tokenizer
+from ..core.triples import Extracted
+from ..core.triples.encoding import TEXT_ROOTS, EncodedPassage, collate_passages, marker_ids
+from ..core.triples.lexicon import HasLexicon, Lexicon
 from .base import Batch, TrainingValues, check_heads
-from .graph.metrics import COPY, FREQUENT, MODEL, GraphMetrics, Sums, graph_table, ranking_sums, sum_and_count
+from .graph.extraction import extraction_losses, find_triples
+from .graph.metrics import COPY, FREQUENT, MODEL, GraphMetrics, Sums, graph_table, ranking_sums, sum_and_count, tail_groups
 from .graph.roberta import Roberta
 from .graph.tails import likeliest_tails, tail_losses
+from .graph.triple_metrics import THRESHOLDS, TripleMetrics
 from .language.tokenized import TokenizedModule
+from .nets.extraction_heads import ExtractionHeads
 from .nets.graph_heads import GraphMERTNet
-from .nets.graphmert import HGAT, DecayMask, GraphEncoder, is_root, take_rows
+from .nets.graphmert import HGAT, DecayMask, GraphEncoder, SharedHGAT, is_root, take_rows
 from .options import TrainingOptions
 
 
@@ -51,7 +62,7 @@ class GraphMERT(TokenizedModule):
     """An encoder of text and its knowledge graph, trained to fill in both. Batches are those of ``ChainGraphs``.
 
     Args:
-        pretrained: Start from this RoBERTa-family model, by Hub name or folder. It decides the shape.
+        pretrained: Start from this BERT or RoBERTa-family model, by Hub name or folder. It decides the shape.
         layers: Number of blocks; 12 by default.
         heads: Attention heads in a block; 8 by default.
         width: Size of the residual stream; 512 by default.
@@ -68,14 +79,19 @@ class GraphMERT(TokenizedModule):
         relations: The relations' names.
         mnm: What the data hides of a triple: its relation, its tail, or both.
         pretrained_shape: Filled in from the pretrained model, so that a checkpoint reloads without it.
+        hgat_shared: Give H-GAT one matrix, which each relation scales, in place of a matrix for each relation.
+        extraction: Add the heads that find whole triples in a text. The command line takes it from --data.extract.
+        extraction_weight: Their losses are added to the loss, times this.
     """
 
     raw_data = "graphs"
     inference_verb = "complete"
     usage_example = "litrig complete FOLDER --text TEXT --head WORD --relation NAME"
     architecture_settings = ("heads", "relations", "decay_rate")
-    tunable_settings = (*TokenizedModule.tunable_settings, "mlm_weight", "hgat_dropout")
+    tunable_settings = (*TokenizedModule.tunable_settings, "mlm_weight", "hgat_dropout", "extraction_weight")
     net: GraphMERTNet
+    #: What the training split showed of names. Data that was prepared without passages has none.
+    lexicon: Lexicon | None = None
 
     def __init__(
         self,
@@ -96,6 +112,9 @@ class GraphMERT(TokenizedModule):
         relations: Sequence[str] | None = None,
         mnm: Literal["relation", "tail", "both"] | None = None,
         pretrained_shape: dict[str, Any] | None = None,
+        hgat_shared: bool = False,
+        extraction: bool | None = None,
+        extraction_weight: float = 1.0,
         **kwargs: Unpack[TrainingOptions],
     ) -> None:
         super().__init__(**kwargs)
@@ -104,6 +123,7 @@ class GraphMERT(TokenizedModule):
         require(0 <= mlm_weight <= 1, "--model.mlm_weight must be between 0 and 1.")
         require(0 < decay_rate <= 1, "--model.decay_rate must be above 0 and at most 1.")
         require(0 <= hgat_dropout < 1, "--model.hgat_dropout must be at least 0 and below 1.")
+        require_positive("model.", extraction_weight=extraction_weight)
         given = {"layers": layers, "heads": heads, "width": width, "inner": inner}
         require_positive("model.", vocab_size=vocab_size, **given)
         # With a pretrained_shape the weights come from a checkpoint, so the pretrained model is not needed.
@@ -117,7 +137,7 @@ class GraphMERT(TokenizedModule):
         relation_ids = len(relations) + 1  # the last id stands for a masked relation
         encoder = GraphEncoder(
             relations=relation_ids,
-            hgat=HGAT(relation_ids, shape["width"], hgat_dropout) if hgat else None,
+            hgat=(SharedHGAT if hgat_shared else HGAT)(relation_ids, shape["width"], hgat_dropout) if hgat else None,
             # The full mask would ruin pretrained attention, so the gate that blends it in then starts at 0.
             decay=DecayMask(decay_rate, gate=0.0 if pretrained else 1.0) if decay else None,
             dropout=dropout,
@@ -131,6 +151,7 @@ class GraphMERT(TokenizedModule):
             copy=copy_from_text,
             boundaries=span_boundary,
             eps=shape["eps"],
+            extraction=ExtractionHeads(shape["width"], len(relations), dropout, shape["eps"]) if extraction else None,
         )
         if roberta:
             roberta.copy_into(self.net)
@@ -140,8 +161,11 @@ class GraphMERT(TokenizedModule):
             "boundary_loss": mlm_weight,
             "relation_loss": 1 - mlm_weight,
             "tail_loss": 1 - mlm_weight,
+            "mention_loss": extraction_weight,
+            "pair_loss": extraction_weight,
         }
         self.split_metrics = GraphMetrics(len(relations), self._loss_shares)
+        self.triple_metrics = TripleMetrics()
 
     @classmethod
     def complete_arguments(
@@ -161,7 +185,11 @@ class GraphMERT(TokenizedModule):
 
     def output_heads(self) -> list[nn.Module]:
         heads = [self.net.relation_head, self.net.tail_head.choice if self.net.tail_head else None]
-        return [head for head in heads if head is not None]
+        extraction = self.net.extraction.modules() if self.net.extraction else ()
+        return [head for head in (*heads, *extraction) if head is not None]
+
+    def evaluation_metrics(self) -> list[Metric]:
+        return [self.split_metrics, self.triple_metrics] if self.net.extraction else [self.split_metrics]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -173,6 +201,63 @@ class GraphMERT(TokenizedModule):
         )
         mnm = self.hparams["mnm"]
         require(data.get("mnm", mnm) == mnm, f"The model's mnm is {mnm}, and the data's is not. Give --data.mnm {mnm}.")
+        extracts = self.net.extraction is not None
+        require(
+            not data or stage == "predict" or data.get("extraction", False) == extracts,
+            f"The model {'has' if extracts else 'lacks'} extraction heads. Give --data.extract {str(extracts).lower()}.",
+        )
+        datamodule = datamodule_of(self.trainer)
+        if stage == "fit" and isinstance(datamodule, HasLexicon):
+            self.lexicon = datamodule.lexicon
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self.lexicon:
+            stamp(checkpoint, self).update({"lexicon": self.lexicon.record, "threshold": self.threshold})
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        super().on_load_checkpoint(checkpoint)
+        info = model_info(checkpoint)
+        if "lexicon" in info:
+            self.lexicon = Lexicon(info["lexicon"])
+            self.triple_metrics.threshold = info["threshold"]
+
+    @property
+    def can_extract(self) -> bool:
+        return bool(self.net.extraction and self.lexicon and self.tokenizer)
+
+    @property
+    def reads_code(self) -> bool:
+        return bool(self.lexicon and self.lexicon.is_code)
+
+    @property
+    def threshold(self) -> float:
+        """The least probability of an extracted triple. Each validation of a fit chooses it anew."""
+        return self.triple_metrics.threshold
+
+    def extract(self, texts: Sequence[str], threshold: float | None = None) -> list[list[Extracted]]:
+        """Returns the triples of each text, likeliest first. The texts are one batch, of up to 126 tokens each."""
+        if not (self.net.extraction and self.lexicon and self.tokenizer):
+            raise UserError("This model cannot extract triples. Train it on ChainGraphs with --data.extract true.")
+        if not texts:
+            return []
+        passages = [EncodedPassage(text, self.tokenizer) for text in texts]
+        require(
+            all(passage.is_whole for passage in passages),
+            f"A text has more than {TEXT_ROOTS} tokens. Cut it, or use litrig.workflows.extract, which does.",
+        )
+        return self._find_triples(passages, self.threshold if threshold is None else threshold)
+
+    def _find_triples(self, passages: Sequence[EncodedPassage], threshold: float) -> list[list[Extracted]]:
+        assert self.lexicon is not None
+        batch = {name: torch.from_numpy(values).to(self.device) for name, values in collate_passages(passages).items()}
+        return find_triples(self.net, passages, batch, self._mask_token, self.lexicon, threshold)
+
+    @cached_property
+    def _mask_token(self) -> int:
+        if self.tokenizer is None:
+            raise UserError("Extraction needs the data's tokenizer. Give the Trainer a ChainGraphs as its datamodule.")
+        return marker_ids(self.tokenizer).mask
 
     def compile_training(self) -> None:
         """Compiles the blocks, which share one graph. The shapes and the Python around them vary with the data."""
@@ -205,16 +290,22 @@ class GraphMERT(TokenizedModule):
         if net.tail_head is not None:
             losses = tail_losses(net, net.masked_tails(states, batch), batch["tail_targets"])
             sums["tail_loss"] = sum_and_count(losses, count=(batch["tail_targets"] != IGNORE).sum())
+        if net.extraction is not None:
+            of_passages = extraction_losses(net, batch, self._mask_token)
+            sums |= {name: sum_and_count(losses) for name, losses in of_passages.items()}
         return sums, predicted_relations
 
     def count_targets(self, batch: Batch) -> dict[str, Tensor]:
         tokens = torch.ones_like(batch["mlm_targets"]).sum()
-        return {
+        counts = {
             "mlm_loss": tokens,
             "boundary_loss": tokens,
             "relation_loss": torch.ones_like(batch["relation_targets"]).sum(),
             "tail_loss": (batch["tail_targets"] != IGNORE).sum(),
         }
+        if "passage_tokens" in batch:
+            counts["mention_loss"] = counts["pair_loss"] = torch.ones_like(batch["passage_tokens"][:, 0]).sum()
+        return counts
 
     def training_values(self, batch: Batch, logged: bool) -> TrainingValues:
         sums, _ = self._score(self.net(batch), batch)
@@ -248,9 +339,14 @@ class GraphMERT(TokenizedModule):
         sums, predicted_relations = self._score(states, batch)
         sums[f"{FREQUENT}token_accuracy"] = sum_and_count(batch["mlm_targets"] == batch["frequent_token"])
         if self.net.tail_head is not None:
-            sums |= ranking_sums(MODEL, self._tail_ranks(states, batch))
-            sums |= ranking_sums(FREQUENT, batch["frequent_ranks"])
-            sums |= ranking_sums(COPY, batch["copy_ranks"])
+            ranks = {MODEL: self._tail_ranks(states, batch), FREQUENT: batch["frequent_ranks"], COPY: batch["copy_ranks"]}
+            for group, members in tail_groups(batch, self.lexicon).items():
+                for predictor, its_ranks in ranks.items():
+                    sums |= ranking_sums(group + predictor, its_ranks[members])
+        if self.net.extraction and self.lexicon and self.tokenizer:
+            passages: Any = batch["passages"]
+            encoded = [EncodedPassage(passage.text, self.tokenizer) for passage in passages]
+            self.triple_metrics.update(passages, self._find_triples(encoded, THRESHOLDS[0]), self.lexicon)
         if predicted_relations is None:
             self.split_metrics.update(sums)
             return
@@ -266,6 +362,8 @@ class GraphMERT(TokenizedModule):
                 "Validation hid no relation and no tail, so val/loss is of the text alone, and looks better than it "
                 "is. Give more triples, or hold out a larger share."
             )
+        if self.net.extraction and is_fitting(self.trainer) and not self.trainer.sanity_checking:
+            self.triple_metrics.choose_threshold()
         super().on_validation_epoch_end()
 
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:

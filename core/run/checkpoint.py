@@ -63,6 +63,9 @@ class ModelInfo(TypedDict, total=False):
     trained_until: int | None
     #: The options that a forecaster's bars were read with, such as their time zone.
     bar_reading: dict[str, Any]
+    #: What a GraphMERT knows of its training split's names, and the least probability of a triple that it extracts.
+    lexicon: dict[str, Any]
+    threshold: float
     #: In a checkpoint that the user's own ModelCheckpoint saved: the run that it is of.
     run_id: str
     # Only an export has the rest.

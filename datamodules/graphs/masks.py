@@ -10,7 +10,8 @@ import numpy as np
 
 from ...core.chain_graph import LEAVES, ROOTS, SPAN
 from ...core.tokenizer import IGNORE, Tokenizer
-from .store import Graph, marker_ids
+from ...core.triples.encoding import marker_ids
+from .store import Graph
 
 Arrays = dict[str, np.ndarray]
 #: As in SpanBERT, a span's length follows a truncated geometric distribution.
@@ -143,7 +144,7 @@ def _ids_without_leading_space(tokenizer: Tokenizer) -> np.ndarray:
 def shuffled(graph: Graph, random: np.random.Generator) -> Graph:
     """Sorts the triples by root, and shuffles those of one root, so that their order gives nothing away."""
     order = np.lexsort((random.random(len(graph.tails)), graph.tails["root"]))
-    return Graph(graph.roots, graph.tails[order])
+    return Graph(graph.roots, graph.tails[order], order)
 
 
 def join(graphs: Sequence[Arrays]) -> Arrays:

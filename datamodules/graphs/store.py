@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from ...core.chain_graph import LEAVES
 from ...core.errors import require
 from ...core.files import read_json
 from ...core.run.folder import check_format
-from ...core.tokenizer import Tokenizer
 from ..loading.data_files import DataFiles
 
 KIND = "litrig-graphs"
@@ -37,28 +36,13 @@ class Graph:
     roots: np.ndarray
     #: Records of :func:`tail_type`, (triples,).
     tails: np.ndarray
-
-
-class MarkerIds(NamedTuple):
-    """The ids of the special tokens that open a text, close it, and mask a token."""
-
-    opening: int
-    closing: int
-    mask: int
+    #: Where each of them stands among the graph's stored records, if they were shuffled.
+    order: np.ndarray | None = None
 
 
 def holds_graphs(folder: Path) -> bool:
     meta = read_json(folder / "meta.json") if folder.is_dir() else {}
     return isinstance(meta, dict) and meta.get("kind") == KIND
-
-
-def marker_ids(tokenizer: Tokenizer) -> MarkerIds:
-    names = ("<s>", "</s>", "<mask>")
-    require(
-        all(name in tokenizer.vocabulary for name in names),
-        "GraphMERT needs a tokenizer with <s>, </s> and <mask>, as RoBERTa's has. Give another, or bpe.",
-    )
-    return MarkerIds(*(tokenizer.vocabulary[name] for name in names))
 
 
 class GraphStore:

@@ -170,19 +170,20 @@ class MarketFormat(RawFormat):
 
 
 class GraphFormat(RawFormat):
-    """Python source, text with triples, or .pt files, which become chain graphs."""
+    """Python source, text or sentences with triples, or .pt files, which become chain graphs."""
 
     name = "graphs"
     holds = "graphs"
-    options = (*_TOKENIZER_OPTIONS, *_SPLIT_OPTIONS, "encoding", "triples")
+    options = (*_TOKENIZER_OPTIONS, *_SPLIT_OPTIONS, "encoding", "triples", "text_field", "graph_rules")
     file_options = ("triples",)
     model_options = ("tokenizer", "relations")
+    kept_options = MappingProxyType({"graph_rules": 1})
 
     def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
         return prepare_graphs(inputs, out, **options)
 
     def list_files(self, path: str, options: Options) -> list[str]:
-        return graph_files(path, options.get("triples"))
+        return graph_files(path, options.get("triples"), options.get("encoding") or "utf-8")
 
     def is_prepared(self, path: str) -> bool:
         return not is_url(path) and holds_graphs(Path(path))
@@ -193,9 +194,15 @@ class GraphFormat(RawFormat):
     def settle_options(self, options: Options) -> Options:
         tokenizer = options.get("tokenizer") or None
         vocab_size = options.get("vocab_size") if tokenizer in ("bpe", None) else None
-        return options | {"tokenizer": tokenizer, "vocab_size": vocab_size}
+        options = options | {"tokenizer": tokenizer, "vocab_size": vocab_size}
+        # The folders of the first rules have names that were made without these two options.
+        settled = {name: value for name, value in options.items() if name not in ("text_field", "graph_rules")}
+        if options.get("text_field"):
+            settled["text_field"] = options["text_field"]
+        return settled if options.get("graph_rules", 1) == 1 else settled | {"graph_rules": 2}
 
     def options_for_files(self, files: Sequence[str], options: Options) -> Options:
+        options = {"graph_rules": 1} | options
         # A .pt file holds ids, so no tokenizer is trained.
         return options | {"vocab_size": None} if suffix_of(files[0]) == ".pt" else options
 

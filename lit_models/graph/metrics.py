@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from ...core.triples.lexicon import Lexicon
+
 # A metric's name begins with its predictor: the model, or one of two baselines.
 MODEL = ""
 FREQUENT = "frequent/"
@@ -13,10 +15,17 @@ COPY = "copy/"
 _PREDICTORS = (MODEL, FREQUENT, COPY)
 #: The predictors of single tokens and relations. The copy baseline predicts only tails.
 _CLASSIFIERS = (MODEL, FREQUENT)
+# Before that may stand the group of triples that it is of.
+HELD_OUT = "held_out_heads/"
+SEEN = "seen_heads/"
+IN_TEXT = "tail_in_text/"
+NOT_IN_TEXT = "tail_not_in_text/"
+GROUPS = (HELD_OUT, SEEN, IN_TEXT, NOT_IN_TEXT)
+_RANKINGS = [predictor + name for name in ("tail_hits@1", "tail_hits@10", "tail_mrr") for predictor in _PREDICTORS]
 _MEANS = (
-    *("mlm_loss", "boundary_loss", "relation_loss", "tail_loss"),
+    *("mlm_loss", "boundary_loss", "relation_loss", "tail_loss", "mention_loss", "pair_loss"),
     *(predictor + name for name in ("token_accuracy", "relation_accuracy") for predictor in _CLASSIFIERS),
-    *(predictor + name for name in ("tail_hits@1", "tail_hits@10", "tail_mrr") for predictor in _PREDICTORS),
+    *(group + name for group in ("", *GROUPS) for name in _RANKINGS),
 )
 #: Each metric's sum and count, by name.
 Sums = dict[str, tuple[Tensor, Tensor]]
@@ -40,6 +49,18 @@ def ranking_sums(predictor: str, ranks: Tensor) -> Sums:
         f"{predictor}tail_hits@10": sum_and_count(is_found),
         f"{predictor}tail_mrr": sum_and_count(is_found / ranks.clamp_min(1)),
     }
+
+
+def tail_groups(batch: Mapping[str, Tensor], lexicon: Lexicon | None) -> dict[str, Tensor]:
+    """Says which hidden tails (tails,) belong to each group that the data can tell apart. All belong to ""."""
+    groups = {"": torch.ones_like(batch["tail_rows"], dtype=torch.bool)}
+    if "tails_in_text" in batch:
+        in_text = batch["tails_in_text"]
+        groups |= {IN_TEXT: in_text, NOT_IN_TEXT: ~in_text}
+        if lexicon and not lexicon.is_code:
+            is_seen = in_text.new_tensor([head in lexicon.heads for head in batch["tail_heads"].tolist()])
+            groups |= {SEEN: is_seen, HELD_OUT: ~is_seen}
+    return groups
 
 
 class GraphMetrics(Metric):
@@ -83,6 +104,9 @@ class GraphMetrics(Metric):
             if actual.any():
                 f1_by_relation = 2 * correct / (predicted + actual)
                 means[f"{predictor}relation_f1"] = f1_by_relation[actual > 0].mean()
+        for group in GROUPS:
+            if count := self.sums[_MEANS.index(f"{group}tail_mrr"), 1]:
+                means[f"{group}hidden_tails"] = count.float()
         return {"loss": loss, **means}
 
 
@@ -90,9 +114,19 @@ def graph_table(results: Mapping[str, float]) -> str:
     """Returns the results of validate or test as a table, with a row for each metric and the baselines beside it."""
     split = next(iter(results)).partition("/")[0]
     values = {name.partition("/")[2]: value for name, value in results.items()}
-    model_metrics = [name for name in values if "/" not in name]
-    lines = [f"{split:<18}{'model':>9}{'frequent':>10}{'copy':>10}"]
-    for name in model_metrics:
-        cells = [f"{values[predictor + name]:>9.4f}" for predictor in _PREDICTORS if predictor + name in values]
-        lines.append(f"{name:<18}{' '.join(cells)}")
+    sections = [_section(split, values)]
+    for group in GROUPS:
+        of_group = {name.removeprefix(group): value for name, value in values.items() if name.startswith(group)}
+        if of_group:
+            sections.append(_section(group.strip("/").replace("_", " "), of_group))
+    return "\n\n".join(sections)
+
+
+def _section(title: str, values: Mapping[str, float]) -> str:
+    lines = [f"{title:<18}{'model':>9}{'frequent':>10}{'copy':>10}"]
+    for name in values:
+        if "/" not in name:
+            digits = 0 if name in ("triples", "hidden_tails") else 4
+            cells = [f"{values[one + name]:>9.{digits}f}" for one in _PREDICTORS if one + name in values]
+            lines.append(f"{name:<18}{' '.join(cells)}")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Starts GraphMERT from a RoBERTa-family model."""
+"""Starts GraphMERT from a RoBERTa-family model, or from BERT."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from ...core.pretrained import load_pretrained
 from ..nets.graph_heads import GraphMERTNet
 from ..nets.graphmert import EncoderBlock
 
-_FAMILY = ("roberta", "xlm-roberta", "camembert")
+_FAMILY = ("roberta", "xlm-roberta", "camembert", "bert")
 
 
 class Roberta:
@@ -22,8 +22,9 @@ class Roberta:
         self.name = name
         self.model, missing = load_pretrained(name, "AutoModelForMaskedLM", _FAMILY)
         config = self.model.config
-        self._has_head = not any(key.startswith("lm_head.dense") for key in missing)
-        missing_in_body = sorted(key for key in missing if not key.startswith("lm_head."))
+        self._is_bert = config.model_type == "bert"
+        self._has_head = not any(key.startswith(("lm_head.dense", "cls.predictions.transform")) for key in missing)
+        missing_in_body = sorted(key for key in missing if not key.startswith(("lm_head.", "cls.")))
         require(not missing_in_body, f"{name} lacks the weights {', '.join(missing_in_body[:3])}.")
         require(
             config.hidden_act == "gelu" and config.tie_word_embeddings and config.max_position_embeddings >= ROOTS + 2,
@@ -46,7 +47,7 @@ class Roberta:
         _copy(embeddings.word_embeddings, encoder.embedding)
         _copy(embeddings.LayerNorm, encoder.norm)
         # RoBERTa numbers its positions from just after the padding id, and adds one token type's embedding to all.
-        first = self.model.config.pad_token_id + 1
+        first = 0 if self._is_bert else self.model.config.pad_token_id + 1
         positions = embeddings.position_embeddings.weight[first : first + ROOTS]
         encoder.positions.weight.copy_(positions + embeddings.token_type_embeddings.weight[0])
 
@@ -64,9 +65,10 @@ class Roberta:
 
         if self._has_head:
             linear, _gelu, norm = net.token_head
-            _copy(self.model.lm_head.dense, linear)
-            _copy(self.model.lm_head.layer_norm, norm)
-            net.token_bias.copy_(self.model.lm_head.bias)
+            head = self.model.cls.predictions if self._is_bert else self.model.lm_head
+            _copy(head.transform.dense if self._is_bert else head.dense, linear)
+            _copy(head.transform.LayerNorm if self._is_bert else head.layer_norm, norm)
+            net.token_bias.copy_(head.bias)
         else:
             warn(f"{self.name} has no LM head. A new one is tied to its embeddings, so the MLM loss will start high.")
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...core.chain_graph import LEAVES, ROOTS, SPAN
+from .extraction_heads import ExtractionHeads
 from .graphmert import GraphEncoder, is_root, take_rows
 
 
@@ -104,10 +105,10 @@ class TailHead(nn.Module):
 
 
 class GraphMERTNet(nn.Module):
-    """The encoder with RoBERTa's tied LM head, and optional heads for relations, tails and span boundaries."""
+    """The encoder with RoBERTa's tied LM head, and optional heads for relations, tails, boundaries and extraction."""
 
     def __init__(
-        self, encoder: GraphEncoder, relations: int | None, tails: bool, copy: bool, boundaries: bool, eps: float
+        self, encoder: GraphEncoder, relations: int | None, tails: bool, copy: bool, boundaries: bool, eps: float, extraction: ExtractionHeads | None = None,
     ) -> None:
         super().__init__()
         vocab_size, width = encoder.embedding.weight.shape
@@ -117,11 +118,15 @@ class GraphMERTNet(nn.Module):
         self.boundary_head = BoundaryHead(width, eps) if boundaries else None
         self.relation_head = nn.Linear(width, relations) if relations else None
         self.tail_head = TailHead(width, copy, eps) if tails else None
+        self.extraction = extraction
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 nn.init.normal_(module.weight, std=0.02)
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
+        if extraction is not None:
+            # Most pairs have no relation, however many relations there are.
+            extraction.pairs.classes.bias.data[-1] = math.log(extraction.pairs.classes.out_features) + 1
         # Positions start as sinusoids, from which attention to a neighbour is learned far sooner than from noise.
         angles = torch.outer(torch.arange(ROOTS), (ROOTS ** -(torch.arange(width) // 2 * 2 / width)))
         encoder.positions.weight.data.copy_(0.03 * torch.sin(angles + torch.arange(width) % 2 * math.pi / 2))

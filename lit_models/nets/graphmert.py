@@ -12,6 +12,7 @@ The encoder reads these tensors of a batch:
 - ``heads`` (leaves, longest head): the rows of each leaf's head, padded with -1.
 - ``grid`` (graphs, longest graph): the rows of each graph, padded with -1.
 - ``cells`` (rows,): where each row is in the flattened grid.
+- ``is_key`` (graphs, longest graph), if it is there: the cells that can be attended to. By default all that are filled.
 """
 
 import math
@@ -70,6 +71,12 @@ class DecayMask(nn.Module):
         return 1 + self.gate * (torch.exp(math.log(self.rate) * F.gelu(distances.sqrt() - self.offset)) - 1)
 
 
+def _pool_heads(leaves: Tensor, heads: Tensor, in_head: Tensor, leaf_scorer: Tensor, head_scorer: Tensor) -> Tensor:
+    scores = (leaves * leaf_scorer).sum(-1, keepdim=True) + (heads * head_scorer[:, None]).sum(-1)
+    attention = F.leaky_relu(scores, 0.2).masked_fill(~in_head, -torch.inf).softmax(-1)
+    return (attention[..., None] * heads).sum(1)
+
+
 class HGAT(nn.Module):
     """Hierarchical graph attention: each leaf attends to the tokens of its triple's head.
 
@@ -90,15 +97,29 @@ class HGAT(nn.Module):
         """
         # a . W x is (a W) . x, and W is linear, so each leaf needs W only once: after the weighted sum.
         leaf_scorer, head_scorer = (self.scorers @ self.maps).index_select(0, relations).unbind(1)
-        scores = (leaves * leaf_scorer).sum(-1, keepdim=True) + (heads * head_scorer[:, None]).sum(-1)
-        attention = F.leaky_relu(scores, 0.2).masked_fill(~in_head, -torch.inf).softmax(-1)
-        pooled = (attention[..., None] * heads).sum(1)
+        pooled = _pool_heads(leaves, heads, in_head, leaf_scorer, head_scorer)
         # Sorted by relation, the leaves take one matrix product for each W_r.
         order = relations.argsort(stable=True)
         counts = relations.bincount(minlength=len(self.maps)).tolist()
         groups = pooled.index_select(0, order).split(counts)
         mapped = torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, self.maps.unbind(), strict=True)])
         return self.dropout(mapped.index_select(0, order.argsort()))
+
+
+class SharedHGAT(nn.Module):
+    """:class:`HGAT` with W_r = diag(1 + s_r) W. With 300 relations, a matrix for each would outweigh RoBERTa."""
+
+    def __init__(self, relations: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.map = nn.Linear(width, width, bias=False)
+        self.scales = nn.Parameter(torch.zeros(relations, width))
+        self.scorers = nn.Parameter(torch.randn(relations, 2, width) * 0.02)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, leaves: Tensor, heads: Tensor, in_head: Tensor, relations: Tensor) -> Tensor:
+        scales = 1 + self.scales.index_select(0, relations)
+        scorers = (self.scorers.index_select(0, relations) * scales[:, None]) @ self.map.weight
+        return self.dropout(self.map(_pool_heads(leaves, heads, in_head, *scorers.unbind(1))) * scales)
 
 
 class EncoderBlock(nn.Module):
@@ -147,7 +168,7 @@ class GraphEncoder(nn.Module):
         heads: int,
         width: int,
         inner: int,
-        hgat: HGAT | None,
+        hgat: HGAT | SharedHGAT | None,
         decay: DecayMask | None,
         dropout: float,
         eps: float,
@@ -171,7 +192,8 @@ class GraphEncoder(nn.Module):
         x = self._embed(batch)
         slots = batch["slots"]
         grid = batch["grid"]
-        padding_bias = torch.zeros_like(grid, dtype=x.dtype).masked_fill(grid < 0, -torch.inf)[:, None, None]
+        is_key = batch["is_key"] if "is_key" in batch else grid >= 0
+        padding_bias = torch.zeros_like(grid, dtype=x.dtype).masked_fill(~is_key, -torch.inf)[:, None, None]
         decay = None
         if self.decay is not None:
             decay = self.decay(path_lengths(take_rows(slots, grid), take_rows(batch["tails"], grid)))

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....core.chain_graph import LEAVES, ROOTS
+from ....core.chain_graph import LEAVES
 from ....core.tokenizer import Tokenizer
-from ...graphs.store import marker_ids
+from ....core.triples import Span
+from ....core.triples.encoding import TEXT_ROOTS, covering, marker_ids
 
-#: The roots that are left for text, between the opening and the closing token.
-TEXT_ROOTS = ROOTS - 2
 #: The most tokens of earlier heads that are repeated at a chunk's start.
 _MAX_REPEATED_TOKENS = 32
 # A longer tail cannot fit its leaves, so it is not even tokenized.
@@ -36,6 +35,11 @@ class Fact:
     stated_at: int
     #: Facts with the same key count as one triple in the report.
     key: Hashable
+    #: The names that the graph gives the head and the tail, where they are not those above.
+    names: tuple[str, str] | None = None
+
+    def names_in(self, text: str) -> tuple[str, str]:
+        return self.names or (text[self.start : self.end], self.tail)
 
 
 class TailRecord(NamedTuple):
@@ -57,6 +61,11 @@ class Chunk:
     #: The line of the source file at which its text begins.
     line: int = 0
     tails: list[TailRecord] = field(default_factory=list)
+    #: The characters of the text that it holds.
+    span: Span = (0, 0)
+    #: The facts that it states, and of those the one in each record of ``tails``.
+    stated: list[Fact] = field(default_factory=list)
+    hung: list[Fact] = field(default_factory=list)
     _leaves_used: dict[int, int] = field(default_factory=dict)
 
     def hang(self, head: range, relation: int, tokens: Sequence[int]) -> bool:
@@ -68,12 +77,6 @@ class Chunk:
         padded = [*tokens] + [0] * (LEAVES - len(tokens))
         self.tails.append(TailRecord(root, head.start, head.stop, len(tokens), relation, padded))
         return True
-
-
-def covering(offsets: np.ndarray, start: int, end: int) -> range:
-    """Returns the tokens that overlap ``text[start:end]``, given the tokens' character offsets (2, tokens)."""
-    token_starts, token_ends = offsets
-    return range(int(np.searchsorted(token_ends, start, "right")), int(np.searchsorted(token_starts, end)))
 
 
 class _FactIndex:
@@ -109,10 +112,14 @@ class Chunker:
         tokens = self.tokenizer.encode(" " + tail, markers=True).tolist() if len(tail) < _MAX_TAIL_CHARACTERS else []
         return tokens if set(tokens).isdisjoint(self.tokenizer.special) else []
 
+    def is_too_long(self, tail: str) -> bool:
+        """Returns whether a tail has more tokens than a root has leaves."""
+        return len(tail) >= _MAX_TAIL_CHARACTERS or len(self._tail_tokens(tail)) > LEAVES
+
     def chunks(self, text: str, facts: Sequence[Fact], attached: set[Hashable], line: int = 1) -> Iterator[Chunk]:
         """Yields the chunks of a text that begins at ``line``. Adds the keys of the facts that fit to ``attached``."""
         ids, offsets = self.tokenizer.encode_with_offsets(text)
-        token_ends = offsets[1]
+        token_starts, token_ends = offsets
         cut_points = [
             np.searchsorted(token_ends, [match.end() for match in re.finditer(pattern, text)], "right")
             for pattern in _CUT_PATTERNS
@@ -126,6 +133,8 @@ class Chunker:
             stated = index.between(start, end)
             roots, roots_of_head = self._roots(ids, start, end, stated)
             chunk = Chunk(roots, line + int(np.searchsorted(newlines, token_ends[start] - 1)))
+            chunk.span = int(token_starts[start]), int(token_ends[end - 1])
+            chunk.stated = [fact for fact, _ in stated]
             located = [(fact, roots_of_head[head]) for fact, head in stated if head in roots_of_head]
             self._attach(chunk, text, located, attached)
             yield chunk
@@ -153,9 +162,24 @@ class Chunker:
             head_text = "".join(text[fact.start : fact.end].casefold().split())
             triple = (head_text, fact.relation, fact.tail)
             # A triple is stored once, since a second copy would give the first away when that is masked.
-            if triple in in_chunk or chunk.hang(head, fact.relation, self._tail_tokens(fact.tail)):
+            if triple not in in_chunk and chunk.hang(head, fact.relation, self._tail_tokens(fact.tail)):
                 in_chunk.add(triple)
+                chunk.hung.append(fact)
+            if triple in in_chunk:
                 attached.add(fact.key)
+
+
+def passage_spans(text: str, tokenizer: Tokenizer) -> list[Span]:
+    """Cuts a text as it would be cut for training, into ranges of characters that each fit a graph."""
+    spans = [chunk.span for chunk in Chunker(tokenizer).chunks(text, [], set())]
+    if len(spans) < 2:
+        return spans
+    # At the start of a text, a word may have more tokens than it had after a blank.
+    return [
+        (start + inner_start, start + inner_end)
+        for start, end in spans
+        for inner_start, inner_end in passage_spans(text[start:end], tokenizer)
+    ]
 
 
 def _heads_to_repeat(facts: list[tuple[Fact, range]], start: int) -> list[range]:
