@@ -289,6 +289,7 @@ def add_extract(verbs: Verbs) -> None:
     )
     extract.add_argument("--threshold", type=float, help="the least probability, 0 to 1 (default from validation)")
     extract.add_argument("--relations", metavar="A,B", help="keep only these relations")
+    extract.add_argument("--as_written", action="store_true", help="keep names as the text has them")
     extract.add_argument(
         "--text_field", help="the JSON field or Parquet column with the text (default text, else sent or sentence)"
     )

@@ -10,6 +10,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from ..core.lightning_internals import callbacks_of
 from ..core.messages import figure, log, say
 from ..core.run.health import progress_text
 from ..core.steps import steps_done
@@ -88,8 +89,10 @@ class Progress(FitTracker, ProgressBar):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close_eval_bar()
         if self._enabled and self._validation_metrics and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            metrics = [f"{name} {figure(value)}" for name, value in self._validation_metrics.since(trainer).items()]
-            say("  ".join([f"step {steps_done(trainer)}", *metrics[:_METRICS_SHOWN]]))
+            metrics = self._validation_metrics.since(trainer)
+            monitored = [getattr(callback, "monitor", None) for callback in callbacks_of(trainer)]
+            shown = [name for number, name in enumerate(metrics) if number < _METRICS_SHOWN or name in monitored]
+            say("  ".join([f"step {steps_done(trainer)}", *(f"{name} {figure(metrics[name])}" for name in shown)]))
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open_eval_bar("Testing", sum(trainer.num_test_batches))

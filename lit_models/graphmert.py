@@ -25,7 +25,17 @@ from ..core.triples.encoding import TEXT_ROOTS, EncodedPassage, collate_passages
 from ..core.triples.lexicon import HasLexicon, Lexicon
 from .base import Batch, TrainingValues, check_heads
 from .graph.extraction import extraction_losses, find_triples
-from .graph.metrics import COPY, FREQUENT, MODEL, GraphMetrics, Sums, graph_table, ranking_sums, sum_and_count, tail_groups
+from .graph.metrics import (
+    COPY,
+    FREQUENT,
+    MODEL,
+    GraphMetrics,
+    Sums,
+    graph_table,
+    ranking_sums,
+    sum_and_count,
+    tail_groups,
+)
 from .graph.roberta import Roberta
 from .graph.tails import likeliest_tails, tail_losses
 from .graph.triple_metrics import THRESHOLDS, TripleMetrics
@@ -204,7 +214,8 @@ class GraphMERT(TokenizedModule):
         extracts = self.net.extraction is not None
         require(
             not data or stage == "predict" or data.get("extraction", False) == extracts,
-            f"The model {'has' if extracts else 'lacks'} extraction heads. Give --data.extract {str(extracts).lower()}.",
+            f"The model {'has' if extracts else 'lacks'} extraction heads. "
+            f"Give --data.extract {str(extracts).lower()}.",
         )
         datamodule = datamodule_of(self.trainer)
         if stage == "fit" and isinstance(datamodule, HasLexicon):
@@ -235,8 +246,13 @@ class GraphMERT(TokenizedModule):
         """The least probability of an extracted triple. Each validation of a fit chooses it anew."""
         return self.triple_metrics.threshold
 
-    def extract(self, texts: Sequence[str], threshold: float | None = None) -> list[list[Extracted]]:
-        """Returns the triples of each text, likeliest first. The texts are one batch, of up to 126 tokens each."""
+    def extract(
+        self, texts: Sequence[str], threshold: float | None = None, as_written: bool = False
+    ) -> list[list[Extracted]]:
+        """Returns the triples of each text, likeliest first. The texts are one batch, of up to 126 tokens each.
+
+        Heads and tails get the names that the training graph would give them, unless ``as_written``.
+        """
         if not (self.net.extraction and self.lexicon and self.tokenizer):
             raise UserError("This model cannot extract triples. Train it on ChainGraphs with --data.extract true.")
         if not texts:
@@ -246,12 +262,14 @@ class GraphMERT(TokenizedModule):
             all(passage.is_whole for passage in passages),
             f"A text has more than {TEXT_ROOTS} tokens. Cut it, or use litrig.workflows.extract, which does.",
         )
-        return self._find_triples(passages, self.threshold if threshold is None else threshold)
+        return self._find_triples(passages, self.threshold if threshold is None else threshold, as_written)
 
-    def _find_triples(self, passages: Sequence[EncodedPassage], threshold: float) -> list[list[Extracted]]:
+    def _find_triples(
+        self, passages: Sequence[EncodedPassage], threshold: float, as_written: bool = False
+    ) -> list[list[Extracted]]:
         assert self.lexicon is not None
         batch = {name: torch.from_numpy(values).to(self.device) for name, values in collate_passages(passages).items()}
-        return find_triples(self.net, passages, batch, self._mask_token, self.lexicon, threshold)
+        return find_triples(self.net, passages, batch, self._mask_token, self.lexicon, threshold, as_written)
 
     @cached_property
     def _mask_token(self) -> int:
@@ -339,7 +357,11 @@ class GraphMERT(TokenizedModule):
         sums, predicted_relations = self._score(states, batch)
         sums[f"{FREQUENT}token_accuracy"] = sum_and_count(batch["mlm_targets"] == batch["frequent_token"])
         if self.net.tail_head is not None:
-            ranks = {MODEL: self._tail_ranks(states, batch), FREQUENT: batch["frequent_ranks"], COPY: batch["copy_ranks"]}
+            ranks = {
+                MODEL: self._tail_ranks(states, batch),
+                FREQUENT: batch["frequent_ranks"],
+                COPY: batch["copy_ranks"],
+            }
             for group, members in tail_groups(batch, self.lexicon).items():
                 for predictor, its_ranks in ranks.items():
                     sums |= ranking_sums(group + predictor, its_ranks[members])

@@ -1,6 +1,8 @@
 """Synthetic inputs."""
 
+import json
 import random
+from pathlib import Path
 
 WORDS = ["the", "king", "queen", "speaks", "sleeps", "softly", "now", "and", "then", "loudly", "a", "fool"]
 
@@ -35,3 +37,28 @@ def synthetic_code(folder, files=10, seed=0):
             lines += [f"        self.{b} = Thing({d})", f"        return {d}", ""]
         (folder / f"module{number}.py").write_text("\n".join(lines))
     return sorted(folder.glob("*.py"))
+
+
+def synthetic_sentences(path, count=200, seed=0):
+    """JSON Lines of made-up people and towns, each sentence with its triples; returns the records."""
+    draw = random.Random(seed)
+
+    def name():
+        return "".join(draw.choices(["ka", "lo", "mi", "ru", "ten", "vos"], k=3)).title()
+
+    records = []
+    for _ in range(count):
+        person, town, firm, year = f"{name()} {name()}", name(), name(), str(draw.randrange(1900, 2000))
+        head = person.replace(" ", "_")
+        text, triples = draw.choice(
+            [
+                (f"{person} was born in {town}.", [[head, "birthPlace", town]]),
+                (f"{town} is the home of {person}.", [[head, "home", town]]),
+                (f"{person} joined {firm} in {year}.", [[head, "employer", firm], [head, "startYear", year]]),
+                (f"{person} speaks {town}.", [[head, "speaks", f"{town}_language"]]),
+                (f"It rained in {town}.", []),
+            ]
+        )
+        records.append({"text": text, "triples": triples})
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return records

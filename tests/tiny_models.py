@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 from functools import cache
 from pathlib import Path
 
@@ -86,3 +87,19 @@ def write_chats(path="chats.jsonl", chats=None):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats or synthetic_chats()))
     return str(path)
+
+
+def tiny_bert(folder="bert"):
+    """Saves a masked language model whose WordPiece tokens spell the synthetic sentences, and returns it."""
+    import transformers
+
+    letters = [*string.ascii_lowercase, *string.digits]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", "in", *letters, *(f"##{one}" for one in letters)]
+    transformers.BertTokenizer({token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokens) + 1, **shape)).eval()
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return model

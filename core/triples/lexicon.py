@@ -8,12 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from . import Passage, head_id, name_key, with_blanks
+from . import Passage, head_id, name_key, with_blanks, without_qualifier
 from .values import iso_date, kind_of, plain_number
 
 #: Stands for the relation of an alias that holds under any.
 _ANY = -1
 _MAX_ALIASES = 100_000
+#: One sentence in which "Georgia" means a town in Vermont must not rename every Georgia.
+_MIN_SIGHTINGS = 2
 
 
 class Template(NamedTuple):
@@ -69,7 +71,9 @@ class Lexicon:
             return known
         template = self._templates.get((tail_of, kind_of(mention)), _AS_WRITTEN)
         if template == _AS_WRITTEN:
-            return self._aliases.get((_ANY, key), mention)
+            alias = self._aliases.get((_ANY, key), mention)
+            # The "rock" of a relation such as genre is not the "Rock (geology)" of another.
+            return alias if tail_of == _ANY or alias == without_qualifier(alias) else mention
         text = _forms(mention)[template.form]
         # "French language" must not become "French language language".
         return text if text.endswith(template.after) and template.after else template.before + text + template.after
@@ -97,7 +101,9 @@ class Lexicon:
             wrong = [
                 (relation, mention)
                 for (relation, mention), name in commonest.items()
-                if (relation == _ANY) == is_general and name_key(so_far.name(mention, relation)) != name_key(name)
+                if (relation == _ANY) == is_general
+                and names[relation, mention][name] >= _MIN_SIGHTINGS
+                and name_key(so_far.name(mention, relation)) != name_key(name)
             ]
             kept = sorted(wrong, key=lambda place: names[place].total())[-_MAX_ALIASES:]
             record["aliases"] += [[place[0], name_key(place[1]), commonest[place]] for place in kept]
@@ -120,11 +126,20 @@ def _commonest_templates(names: Mapping[tuple[int, str], str]) -> list[list[Any]
     chosen = []
     for group, candidates in following.items():
         # Of equals, the one that adds least wins, and then the one that also reads other spellings of a value.
-        best = max(candidates, key=lambda one: (len(candidates[one]), -len(one.before + one.after), one.form == "iso" or one.form == "plain"))
+        best = max(
+            candidates,
+            key=lambda one: (
+                len(candidates[one]),
+                -len(one.before + one.after),
+                one.form in ("iso", "plain"),
+            ),
+        )
         count = len(candidates[best])
         # One name alone, such as "Abilene, Texas", does not show that every tail takes its words.
         adds_words = any(map(str.isalpha, best.before + best.after))
-        if best != _AS_WRITTEN and 2 * count > len(tails[group]) and count > adds_words:
+        # Words beside a number are its unit, and the next text may use another.
+        adds_unit = adds_words and group[1] == "number"
+        if best != _AS_WRITTEN and 2 * count > len(tails[group]) and count > adds_words and not adds_unit:
             chosen.append([*group, *best])
     return chosen
 

@@ -62,7 +62,9 @@ def _role(triple: Triple, is_tail: bool, mention: str) -> str:
 def _roles(passage: Passage) -> Iterable[tuple[str, str, list[Span]]]:
     """Yields the name, the role and the mentions of each head and tail that the text has."""
     for triple in passage.triples:
-        for is_tail, (name, spans) in enumerate([(triple.head, triple.head_mentions), (triple.tail, triple.tail_mentions)]):
+        for is_tail, (name, spans) in enumerate(
+            [(triple.head, triple.head_mentions), (triple.tail, triple.tail_mentions)]
+        ):
             if spans:
                 yield name, _role(triple, bool(is_tail), passage.text[slice(*spans[0])]), spans
 

@@ -89,7 +89,7 @@ class Skipped(dict[str, str]):
         except UserError as error:
             self[redact(name)] = str(error)
 
-    def report(self, file_count: int) -> None:
+    def report(self, file_count: int, listed_in: str | None = "meta.json") -> None:
         """Warns about the skipped files, or raises if all ``file_count`` were skipped."""
         listed = "".join(f"\n  {name}: {cause}" for name, cause in list(self.items())[: self._MAX_SHOWN])
         unlisted = len(self) - self._MAX_SHOWN
@@ -97,9 +97,8 @@ class Skipped(dict[str, str]):
             listed += f"\n  and {unlisted} more"
         require(len(self) < file_count, f"No file can be used:{listed}")
         if self:
-            warn(
-                f"Skipped {len(self)} of {file_count} files:{listed}{', which meta.json lists' if unlisted > 0 else ''}"
-            )
+            the_rest = f", which {listed_in} lists" if listed_in and unlisted > 0 else ""
+            warn(f"Skipped {len(self)} of {file_count} files:{listed}{the_rest}")
 
 
 def new_folder(out: StrPath) -> Path:

@@ -1,6 +1,8 @@
 """The losses of extraction, and the search for a text's triples."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +19,15 @@ from ..nets.graphmert import take_rows
 _MAX_MENTIONS = 48
 #: Bounds the memory of the pairs' logits, each of which has every relation.
 _PAIRS_AT_ONCE = 20_000
+
+
+class _Link(NamedTuple):
+    """A triple before it has names. The head and the tail are each a first and a last root."""
+
+    head: list[int]
+    relation: int
+    tail: list[int]
+    probability: float
 
 
 def _encode(net: GraphMERTNet, tokens: Tensor, mentions: Tensor, mask_token: int) -> tuple[Tensor, Tensor]:
@@ -82,6 +93,7 @@ def find_triples(
     mask_token: int,
     lexicon: Lexicon,
     threshold: float,
+    as_written: bool = False,
 ) -> list[list[Extracted]]:
     """Returns each passage's triples, likeliest first. ``batch`` has the passages' tokens and edges.
 
@@ -96,22 +108,41 @@ def find_triples(
         of_relation = net.extraction.pairs(text[rows], tokens[rows] >= 0, queries[rows], mentions[rows]).softmax(-1)
         of_pair = of_mention[rows, :, None] * of_mention[rows, None] * _real_pairs(mentions[rows])
         for row, probabilities in zip(rows.tolist(), of_pair[..., None] * of_relation[..., :-1], strict=True):
-            found.append(_named(passages[row], mentions[row].tolist(), probabilities, lexicon, threshold))
+            links = _links(mentions[row].tolist(), probabilities, threshold)
+            found.append(_named(passages[row], links, lexicon, as_written))
     return found
 
 
-def _named(
-    passage: EncodedPassage, mentions: list[list[int]], probabilities: Tensor, lexicon: Lexicon, threshold: float
-) -> list[Extracted]:
-    """Names the triples of one passage, given their probabilities (head, tail, relation). Each comes once."""
-    is_kept = (probabilities >= threshold) & (probabilities > 0)
-    kept = zip(probabilities[is_kept].tolist(), is_kept.nonzero().tolist(), strict=True)
+def _overlap(one: list[int], other: list[int]) -> bool:
+    return one[0] <= other[1] and other[0] <= one[1]
+
+
+def _links(mentions: list[list[int]], probabilities: Tensor, threshold: float) -> Iterator[_Link]:
+    """Yields the triples of one passage, likeliest first, given their probabilities (head, tail, relation).
+
+    Of two that differ only in where a mention starts or ends, as "Admiral Byrd" and "Byrd" do, the likelier is kept.
+    """
+    is_likely = (probabilities >= threshold) & (probabilities > 0)
+    likely = zip(probabilities[is_likely].tolist(), is_likely.nonzero().tolist(), strict=True)
+    kept: dict[int, list[_Link]] = defaultdict(list)
+    for probability, (head, tail, relation) in sorted(likely, reverse=True):
+        link = _Link(mentions[head], relation, mentions[tail], probability)
+        if not any(_overlap(link.head, other.head) and _overlap(link.tail, other.tail) for other in kept[relation]):
+            kept[relation].append(link)
+            yield link
+
+
+def _named(passage: EncodedPassage, links: Iterable[_Link], lexicon: Lexicon, as_written: bool) -> list[Extracted]:
+    """Names the triples of one passage. Each comes once."""
     key = str if lexicon.is_code else name_key
     triples: dict[tuple[str, int, str], Extracted] = {}
-    for probability, (head, tail, relation) in sorted(kept, reverse=True):
-        head_span, tail_span = passage.characters_of(*mentions[head]), passage.characters_of(*mentions[tail])
-        head_name = lexicon.name(passage.text[slice(*head_span)])
-        tail_name = lexicon.name(passage.text[slice(*tail_span)], tail_of=relation)
-        triple = Extracted(head_name, lexicon.relations[relation], tail_name, probability, head_span, tail_span)
-        triples.setdefault((key(head_name), relation, key(tail_name)), triple)
+    for link in links:
+        spans = passage.characters_of(*link.head), passage.characters_of(*link.tail)
+        head, tail = (" ".join(passage.text[start:end].split()) for start, end in spans)
+        if not as_written:
+            head, tail = lexicon.name(head), lexicon.name(tail, tail_of=link.relation)
+        # A function may call itself, but in text two mentions of one name state nothing of each other.
+        if lexicon.is_code or key(head) != key(tail):
+            triple = Extracted(head, lexicon.relations[link.relation], tail, link.probability, *spans)
+            triples.setdefault((key(head), link.relation, key(tail)), triple)
     return list(triples.values())

@@ -93,7 +93,8 @@ class PairHead(nn.Module):
     def forward(self, text: Tensor, is_text: Tensor, queries: Tensor, mentions: Tensor) -> Tensor:
         """Returns logits (texts, head, tail, relations + 1).
 
-        ``text`` is (texts, n, width), ``is_text`` (texts, n), ``queries`` (texts, m, width), ``mentions`` (texts, m, 2).
+        The shapes are ``text`` (texts, n, width), ``is_text`` (texts, n), ``queries`` (texts, m, width) and
+        ``mentions`` (texts, m, 2).
         """
         rows = mentions.clamp_min(0) + text.size(1) * torch.arange(len(text), device=text.device)[:, None, None]
         features = torch.cat([queries, take_rows(text.flatten(0, 1), rows).flatten(2)], dim=-1)

@@ -108,7 +108,14 @@ class GraphMERTNet(nn.Module):
     """The encoder with RoBERTa's tied LM head, and optional heads for relations, tails, boundaries and extraction."""
 
     def __init__(
-        self, encoder: GraphEncoder, relations: int | None, tails: bool, copy: bool, boundaries: bool, eps: float, extraction: ExtractionHeads | None = None,
+        self,
+        encoder: GraphEncoder,
+        relations: int | None,
+        tails: bool,
+        copy: bool,
+        boundaries: bool,
+        eps: float,
+        extraction: ExtractionHeads | None = None,
     ) -> None:
         super().__init__()
         vocab_size, width = encoder.embedding.weight.shape

@@ -192,7 +192,7 @@ class GraphEncoder(nn.Module):
         x = self._embed(batch)
         slots = batch["slots"]
         grid = batch["grid"]
-        is_key = batch["is_key"] if "is_key" in batch else grid >= 0
+        is_key = batch.get("is_key", grid >= 0)
         padding_bias = torch.zeros_like(grid, dtype=x.dtype).masked_fill(~is_key, -torch.inf)[:, None, None]
         decay = None
         if self.decay is not None:

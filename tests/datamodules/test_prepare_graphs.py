@@ -100,7 +100,8 @@ def test_text_with_triples(litrig):
     rows = ["king,Rules,the land", "New York,is a,city", "york,is a,house", "dom,is a,part", f"fool,says,{'x y ' * 9}"]
     Path("kg.csv").write_text("\n".join(["subject,predicate,object", *rows]))
     printed = litrig("prepare", "graphs", "play.txt", "--triples=kg.csv", "--out=out")
-    assert "split by text" in printed and "3 triples tied, 1 did not fit, 1 have a head that is in no text" in printed
+    assert "split by head" in printed
+    assert "3 triples tied, 1 did not fit (1 with a tail of over 7 tokens), 1 have a head that is in no text" in printed
     found = {(" ".join(head.split()), *rest) for head, *rest in stored_triples("out")}
     assert found == {("king", "rules", "the land"), ("NEW YORK", "is a", "city"), ("York", "is a", "house")}
     args = ["prepare", "graphs", "play.txt", "--out=other"]

@@ -1,4 +1,4 @@
-"""What every model must do. Each `*-demo` preset, and lm-lora on a tiny model, is put through it."""
+"""What every model must do. Each `*-demo` preset is put through it, and two pretrained ones on tiny models."""
 
 import math
 import shutil
@@ -13,15 +13,22 @@ from litrig import workflows
 from litrig.core.parallel.shards import gathered, is_sharded, own_part
 from litrig.datamodules.prepare.demo import synthetic_bars
 from litrig.workflows.command.preset_files import preset_names
+from tests.inputs import synthetic_sentences
 from tests.processes import Command, on_ranks, run_in_this_rank
 from tests.projects import assert_same_weights, history, last_checkpoint, signal_at
-from tests.tiny_models import tiny_model, write_chats
+from tests.tiny_models import tiny_bert, tiny_model, write_chats
 
 #: What a preset needs beyond the common options, to have a test split and to be quick.
 EXTRA = {
     "gpt-demo": ["--data.val_fraction=0.01", "--data.test_fraction=0.01", "--data.batch_size=4"],
     "conformer-demo": ["--data.end=2020-02-10", "--data.batch_size=64"],
     "graphmert-demo": ["--data.val_fraction=0.03", "--data.test_fraction=0.03", "--data.batch_size=4"],
+    "graphmert-extract": [
+        "--model.pretrained=bert",
+        "--data.path=sentences.jsonl",
+        "--data.test_fraction=0.1",
+        "--data.batch_size=4",
+    ],
     "music-demo": ["--data.val_fraction=0.02", "--data.test_fraction=0.02", "--data.time_stretch=0.05"],
     "trntr-demo": ["--data.val_fraction=0.01", "--data.test_fraction=0.01", "--data.batch_size=4"],
     "lm-lora": [
@@ -32,11 +39,15 @@ EXTRA = {
     ],
 }
 #: What makes a preset's samples differ in their numbers of targets, with no random draw in the model.
-UNEVEN = {"graphmert-demo": ["--model.hgat_dropout=0"], "music-demo": ["--data.context=1024"]}
+UNEVEN = {
+    "graphmert-demo": ["--model.hgat_dropout=0"],
+    "graphmert-extract": ["--model.hgat_dropout=0"],
+    "music-demo": ["--data.context=1024"],
+}
 SHARDED = ["--trainer.devices=2", "--trainer.strategy=fsdp2"]
 FAIL = f"--trainer.callbacks+={__name__}.OutOfMemory"
 pytestmark = pytest.mark.parametrize(
-    "preset", [name for name in preset_names() if name.endswith("-demo")] + ["lm-lora"]
+    "preset", [name for name in preset_names() if name.endswith("-demo")] + ["lm-lora", "graphmert-extract"]
 )
 
 
@@ -45,6 +56,9 @@ def pretrained_model(preset, isolated):
     if preset == "lm-lora":
         tiny_model()
         write_chats()
+    if preset == "graphmert-extract":
+        tiny_bert()
+        synthetic_sentences("sentences.jsonl", 60)
 
 
 def trained(module):

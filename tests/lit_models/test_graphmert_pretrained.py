@@ -1,4 +1,4 @@
-"""GraphMERT from a RoBERTa: a tiny one made here, and the real one from the Hub."""
+"""GraphMERT from a RoBERTa or a BERT: tiny ones made here, and a real one from the Hub."""
 
 import shutil
 from pathlib import Path
@@ -13,7 +13,8 @@ from litrig.datamodules import ChainGraphs
 from litrig.datamodules.prepare import prepare_graphs
 from litrig.datamodules.prepare.demo import demo_code_files
 from litrig.lit_models import GraphMERT
-from tests.inputs import synthetic_code
+from tests.inputs import synthetic_code, synthetic_sentences
+from tests.tiny_models import tiny_bert
 
 
 def tiny_roberta(folder, kind=transformers.RobertaForMaskedLM):
@@ -52,6 +53,20 @@ def test_without_leaves_a_pretrained_start_gives_the_sources_logits():
     data.store.arrays["graphs"]["tails"] = 0
     ours = GraphMERT("roberta", **data.model_settings).eval()
     torch.testing.assert_close(*logits_of_both(ours, theirs, next(iter(data.val_dataloader()))), atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_start_from_bert_gives_its_logits_too():
+    theirs = tiny_bert()
+    synthetic_sentences("sentences.jsonl")
+    prepare_graphs("sentences.jsonl", "graphs", tokenizer="bert")
+    data = ChainGraphs("graphs")
+    data.store.arrays["graphs"] = data.store.arrays["graphs"].copy()
+    data.store.arrays["graphs"]["tails"] = 0
+    ours, batch = GraphMERT("bert", **data.model_settings).eval(), next(iter(data.train_dataloader()))
+    inputs, is_root = plain_inputs(batch)
+    logits = ours.net.vocabulary_logits(ours.net.token_head(ours(batch)))
+    torch.testing.assert_close(logits, theirs(**inputs).logits[is_root], atol=1e-4, rtol=1e-4)
 
 
 def test_a_source_without_a_head_is_named_and_the_run_outlives_it(litrig):

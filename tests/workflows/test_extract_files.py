@@ -61,7 +61,7 @@ class PatternModel:
         self.relations = [name.lower() for name in PATTERNS]
         self.batches = []
 
-    def extract(self, texts, threshold=None):
+    def extract(self, texts, threshold=None, as_written=False):
         assert all(0 < len(self.tokenizer.encode(text)) <= 126 for text in texts)
         self.batches.append(texts)
         return [

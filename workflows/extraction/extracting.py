@@ -44,6 +44,7 @@ class Summary:
 class _Options(TypedDict, total=False):
     threshold: float | None
     relations: str | Sequence[str] | None
+    as_written: bool
     text_field: str | None
     encoding: str
     plot: StrPath | None
@@ -69,6 +70,7 @@ def extract(
     *,
     threshold: float | None = None,
     relations: str | Sequence[str] | None = None,
+    as_written: bool = False,
     text_field: str | None = None,
     encoding: str = "utf-8",
     plot: StrPath | None = None,
@@ -85,6 +87,7 @@ def extract(
         out: A new file: .jsonl or .csv for the rows, .ttl or .graphml for the graph with equal triples merged.
         threshold: The least probability of a triple. By default the one that was chosen on validation.
         relations: Keep only these, in any letter case: a sequence, or names between commas.
+        as_written: Give heads and tails as the text has them, and not as the training graph would name them.
         text_field: The JSON field or Parquet column with the text. By default text, else sent or sentence.
         encoding: Of text and JSON Lines files. Python source declares its own.
         plot: Also draw the graph's best-connected part in this new .png, .svg or .pdf file.
@@ -110,7 +113,7 @@ def extract(
     summary = Summary(model.threshold if threshold is None else threshold)
     # Rows on the screen show the progress, and would tear a bar.
     has_bar = not (on_row and sys.stdout.isatty())
-    rows = _find_rows(model, _read_passages(reader, summary, has_bar), kept, summary)
+    rows = _find_rows(model, _read_passages(reader, summary, has_bar), kept, as_written, summary)
     graph = MergedGraph(exact=model.reads_code)
     if plot or _suffix(out) in _GRAPH_WRITERS:
         rows = _passed_to(graph.add, rows)
@@ -175,16 +178,16 @@ def _read_passages(reader: Reader, summary: Summary, has_bar: bool) -> Iterator[
                 summary.passages += 1
                 bar.update()
                 yield passage
-    reader.skipped.report(len(reader.files))
+    reader.skipped.report(len(reader.files), listed_in=None)
     summary.files = len(reader.files) - len(reader.skipped)
 
 
 def _find_rows(
-    model: GraphMERT, passages: Iterator[Passage], relations: set[str] | None, summary: Summary
+    model: GraphMERT, passages: Iterator[Passage], relations: set[str] | None, as_written: bool, summary: Summary
 ) -> Iterator[Row]:
     """Yields the passages' triples, if need be only those of some relations, and counts them in the summary."""
     while batch := list(islice(passages, _BATCH_SIZE)):
-        found = model.extract([passage.text for passage in batch], summary.threshold)
+        found = model.extract([passage.text for passage in batch], summary.threshold, as_written)
         for passage, triples in zip(batch, found, strict=True):
             for triple in triples:
                 if relations is None or triple.relation.lower() in relations:

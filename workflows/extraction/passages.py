@@ -10,7 +10,7 @@ from ...core.run.folder import StrPath, shown
 from ...core.tokenizer import Tokenizer
 from ...core.triples import Extracted
 from ...datamodules.prepare.graphs.chunks import passage_spans
-from ...datamodules.prepare.graphs.dataset import MAX_SOURCE_BYTES
+from ...datamodules.prepare.graphs.corpora import MAX_SOURCE_BYTES
 from ...datamodules.prepare.graphs.python_facts import source_text
 from ...datamodules.prepare.sources import Skipped, is_url, list_files, plain_name, read_bytes, suffix_of
 from ...datamodules.prepare.text.documents import KINDS, Piece, has_records, is_text_file, numbered_pieces

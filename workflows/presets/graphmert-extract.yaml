@@ -1,13 +1,13 @@
-# GraphMERT from RoBERTa, trained to extract triples, on the sentences of your --data.path.
+# GraphMERT from MiniLM, trained to extract triples from the sentences of your --data.path. Under an hour on one core.
 model:
   class_path: litrig.lit_models.GraphMERT
   init_args:
-    pretrained: FacebookAI/roberta-base
+    pretrained: sentence-transformers/all-MiniLM-L12-v2
     hgat_shared: true
     hgat_dropout: 0.1
     mlm_weight: 0.3
-    lr: 6.0e-5
-    head_lr_scale: 10
+    lr: 2.0e-4
+    head_lr_scale: 5
     weight_decay: 0.01
     beta2: 0.99
     schedule: linear
@@ -21,8 +21,8 @@ data:
     batch_size: 16
     mnm_rate: 0.25
 trainer:
-  max_steps: 1200
-  val_check_interval: 300
+  max_steps: 1000
+  val_check_interval: 250
 checkpoint:
   monitor: val/triple_f1
   mode: max

@@ -17,13 +17,11 @@ from ...graphs.passages import PASSAGES
 from ..sources import list_files, new_folder, plain_name, suffix_of
 from ..splits import assign_splits, check_fractions
 from ..text import documents
-from .corpora import MAX_SOURCE_BYTES, Corpus, PythonCorpus, SentenceCorpus, TableCorpus
+from .corpora import Corpus, PythonCorpus, SentenceCorpus, TableCorpus
 from .dense import MAX_RELATIONS, DenseGraphs
 from .head_split import split_by_head
 from .sentences import has_own_triples, is_sentence_file
 from .writer import GraphWriter
-
-__all__ = ["MAX_SOURCE_BYTES", "describe_triples", "graph_files", "prepare_graphs"]
 
 DEFAULT_BPE_SIZE = 8192
 DENSE_TOKENIZER = "microsoft/codebert-base"
@@ -164,7 +162,9 @@ def _split(writer: GraphWriter, by_head: bool, val_fraction: float, test_fractio
     for split_by, digests in {"file": writer.file_digests, "text": writer.text_digests}.items():
         if split_of := assign_splits(digests, val_fraction, test_fraction):
             if by_head:
-                warn("No head can be held out with all its graphs, so validation will ask about heads that it trains on.")
+                warn(
+                    "No head can be held out with all its graphs, so validation will ask about heads that it trains on."
+                )
             return split_by, [split_of[key] for key in digests]
     raise UserError(f"There are too few graphs ({len(writer.text_digests)}) to hold some out. Give more text.")
 

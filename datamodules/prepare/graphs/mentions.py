@@ -8,7 +8,6 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
-from os.path import commonprefix
 
 from ....core.triples import LETTER, Span, Triple, with_blanks, without_qualifier
 from ....core.triples.values import DATE, NUMBER, iso_date, plain_number
@@ -144,11 +143,9 @@ class MentionFinder:
         return [] if words[-1].islower() else self._without_marks.find(" ".join(words))
 
     def _by_stem(self, word: str) -> list[Span]:
-        return [
-            (start, end)
-            for start, end in self._words
-            if word[0].isupper() and len(commonprefix([word, self.text[start:end]])) >= max(_STEM, len(word) - 2)
-        ]
+        stem = word[: max(_STEM, len(word) - 2)]
+        is_name = word[0].isupper() and len(stem) >= _STEM
+        return [(start, end) for start, end in self._words if is_name and self.text[start:end].startswith(stem)]
 
 
 def located(finder: MentionFinder, triples: Iterable[tuple[str, int, str]]) -> list[Triple]:

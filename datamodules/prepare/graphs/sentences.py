@@ -56,7 +56,7 @@ def read_sentences(name: str, encoding: str = "utf-8", text_field: str | None = 
 
 def _records(name: str, encoding: str) -> Generator[Record, None, None]:
     if suffix_of(name) == ".parquet":
-        yield from map(Record._make, read_rows(name, encoding))
+        yield from (Record(*row) for row in read_rows(name, encoding))
         return
     system, path = url_to_fs(name)
     with (

@@ -125,7 +125,7 @@ class Triples:
                 spellings, tail = {triple.head}, triple.tail
             else:
                 if head not in spellings_of:
-                    *whole, bare = map(self._words_of, _spellings(head))
+                    *whole, bare = [self._words_of(spelling) for spelling in _spellings(head)]
                     # Where the table has a "Paris", that is what the word means, and not "Paris (band)".
                     spellings_of[head] = {*whole} if bare in whole_names else {*whole, bare}
                 spellings, tail = spellings_of[head], with_blanks(triple.tail)
