@@ -123,8 +123,8 @@ def _replaced(passage: Passage, replacements: dict[Span, str]) -> Passage:
         return [(start + shift(start), end + shift(end)) for start, end in spans]
 
     triples = [
-        triple._replace(head_mentions=moved(triple.head_mentions), tail_mentions=moved(triple.tail_mentions))
-        for triple in passage.triples
+        Triple(head, relation, tail, moved(head_mentions), moved(tail_mentions))
+        for head, relation, tail, head_mentions, tail_mentions in passage.triples
     ]
     return Passage(text, triples)
 

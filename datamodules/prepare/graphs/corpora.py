@@ -201,7 +201,7 @@ class SentenceCorpus(Corpus):
         triples = located(finder, numbered)
         facts = [self._fact(triple, number, text) for number, triple in enumerate(triples) if triple.head_mentions]
         attached: set[Hashable] = set()
-        headless = [triple._replace(tail_mentions=[]) for triple in triples if not triple.head_mentions]
+        headless = [Triple(one.head, one.relation, one.tail, [], []) for one in triples if not one.head_mentions]
         for chunk in chunker.chunks(text, facts, attached):
             chunk.line = piece.line
             if chunk.span == (0, len(text)):
