@@ -19,7 +19,7 @@ from litrig import workflows
 
 VARIANTS = {"whole": {}, "hgat-off": {"hgat": False}, "decay-off": {"decay": False}}
 #: A run that is short enough for three seeds of each variant.
-SHORT = {"pretrained": "sentence-transformers/all-MiniLM-L6-v2"}, {"max_steps": 240, "val_check_interval": 240}
+SHORT = {"pretrained": "sentence-transformers/all-MiniLM-L6-v2"}, {"max_steps": 180, "val_check_interval": 180}
 
 
 def read_domains(folder):

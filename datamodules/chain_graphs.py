@@ -15,9 +15,10 @@ from ..core.run.checkpoint import SplitSizes
 from ..core.steps import is_fitting
 from ..core.tokenizer import Tokenizer
 from ..core.triples.lexicon import Lexicon
+from .graphs.augmentation import Joiner, NameSwapper, joined
 from .graphs.baselines import Baselines
 from .graphs.masks import Arrays, Hidden, Masker, join, shuffled
-from .graphs.passages import NameSwapper, PassageStore, passage_batch
+from .graphs.passages import PassageStore, passage_batch
 from .graphs.store import Graph, GraphStore
 from .loader import EvalLoader, TrainLoader
 from .loading.order import Draw
@@ -108,6 +109,7 @@ class ExtractionGraphs(MaskedGraphs):
         tokenizer: The prepared folder's.
         masked_share: The share of the graphs that are also in the batch as masked graphs.
         swapper: If given, it swaps names in the passages. If not, a batch also has them as they are, to score against.
+        joiner: If given, it makes paragraphs of the passages.
     """
 
     def __init__(
@@ -120,16 +122,18 @@ class ExtractionGraphs(MaskedGraphs):
         tokenizer: Tokenizer,
         masked_share: float = 1.0,
         swapper: NameSwapper | None = None,
+        joiner: Joiner | None = None,
     ) -> None:
         super().__init__(store, split, masker, baselines, passages=passages)
         self.passages: PassageStore = passages
         self.tokenizer = tokenizer
         self.masked_share = masked_share
         self.swapper = swapper
+        self.joiner = joiner
 
     @cached_property
     def fingerprint(self) -> str:
-        rates = self.masked_share, self.swapper and self.swapper.rate
+        rates = self.masked_share, self.swapper and self.swapper.rate, self.joiner and self.joiner.rate
         return f"{super().fingerprint}, passages {self.passages.files.digest} at {rates}"
 
     def make_batch(self, draw: Draw) -> dict[str, Any]:
@@ -140,7 +144,8 @@ class ExtractionGraphs(MaskedGraphs):
             random = np.random.default_rng(seed)
             if random.random() < self.masked_share:
                 masked.append(self._mask(number, graph, random))
-            passages.append(self.swapper.swap(stored.passage, random) if self.swapper else stored.passage)
+            paragraph = self.joiner.paragraph(number, stored.passage, random) if self.joiner else [stored.passage]
+            passages.append(joined([self.swapper.swap(one, random) if self.swapper else one for one in paragraph]))
         if not masked:
             # Every weight then still gets a gradient, of zero, which DDP needs.
             none = np.zeros(len(graphs[0].tails), dtype=bool)
@@ -176,6 +181,7 @@ class ChainGraphs(LightningDataModule):
         extract: Also train the model to find whole triples in a text, for the extract verb.
         swap_rate: With extract: the share of the names in a training text that are swapped for others. Code keeps its.
         masked_share: With extract: the share of the training graphs that are also masked, for MLM and MNM.
+        join_rate: With extract: the chance that another training text follows one, as in a paragraph. Not in code.
     """
 
     raw_formats: Sequence[RawFormat] = (formats.GRAPHS,)
@@ -200,6 +206,7 @@ class ChainGraphs(LightningDataModule):
         extract: bool = False,
         swap_rate: float = 0.5,
         masked_share: float = 0.25,
+        join_rate: float = 0.4,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -209,7 +216,7 @@ class ChainGraphs(LightningDataModule):
         require(mnm in ("relation", "tail", "both"), "--data.mnm must be relation, tail or both.")
         for name, rate in {"mlm_rate": mlm_rate, "mnm_rate": mnm_rate}.items():
             require(0 <= rate <= 0.5, f"--data.{name} must be from 0 to 0.5, not {rate}.")
-        for name, rate in {"swap_rate": swap_rate, "masked_share": masked_share}.items():
+        for name, rate in {"swap_rate": swap_rate, "masked_share": masked_share, "join_rate": join_rate}.items():
             require(0 <= rate <= 1, f"--data.{name} must be from 0 to 1, not {rate}.")
         self.batch_size = batch_size
         self.num_workers = num_workers
@@ -257,6 +264,9 @@ class ChainGraphs(LightningDataModule):
             graphs.masked_share = self.hparams["masked_share"]
             swap_rate = 0 if self.lexicon.is_code else self.hparams["swap_rate"]
             graphs.swapper = NameSwapper(self.store.read("mentions.json"), swap_rate)
+            if not self.lexicon.is_code:
+                lengths = np.diff(self.store.arrays["graphs"]["roots"].astype(np.int64), prepend=0) - 2
+                graphs.joiner = Joiner(self.passages, graphs.numbers, lengths, self.hparams["join_rate"])
         return graphs
 
     def train_dataloader(self) -> TrainLoader:

@@ -38,6 +38,10 @@ def _forms(mention: str) -> dict[str, str]:
     return forms
 
 
+def _has_letters(text: str) -> bool:
+    return any(map(str.isalpha, text))
+
+
 def _templates(mention: str, name: str) -> Iterator[Template]:
     """Yields each template that makes this name of this mention."""
     for form, text in _forms(mention).items():
@@ -103,6 +107,7 @@ class Lexicon:
                 for (relation, mention), name in commonest.items()
                 if (relation == _ANY) == is_general
                 and names[relation, mention][name] >= _MIN_SIGHTINGS
+                and not (kind_of(mention) == "number" and _has_letters(name))
                 and name_key(so_far.name(mention, relation)) != name_key(name)
             ]
             kept = sorted(wrong, key=lambda place: names[place].total())[-_MAX_ALIASES:]
@@ -136,7 +141,7 @@ def _commonest_templates(names: Mapping[tuple[int, str], str]) -> list[list[Any]
         )
         count = len(candidates[best])
         # One name alone, such as "Abilene, Texas", does not show that every tail takes its words.
-        adds_words = any(map(str.isalpha, best.before + best.after))
+        adds_words = _has_letters(best.before + best.after)
         # Words beside a number are its unit, and the next text may use another.
         adds_unit = adds_words and group[1] == "number"
         if best != _AS_WRITTEN and 2 * count > len(tails[group]) and count > adds_words and not adds_unit:

@@ -22,7 +22,7 @@ TAILS = [
     ("town", "Abilene", "Abilene,_Texas"),
     *[("town", "Rock", "Rock_(Cornwall)")] * 2,
     ("town", "Lima", "Lima"),
-    ("weight", "70", "70 (kilograms)"),
+    *[("weight", "70", "70 (kilograms)")] * 2,
     ("weight", "80", "80 (kilograms)"),
 ]
 
@@ -44,6 +44,7 @@ TAILS = [
         ("town", "Rock", "Rock (Cornwall)"),
         ("country", "rock", "rock"),
         ("weight", "150", "150"),
+        ("weight", "70", "70"),
     ],
 )
 def test_a_mention_is_renamed_only_where_training_gives_a_safe_rule(relation, mention, name):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from litrig.core import UserError
 from litrig.datamodules import ChainGraphs
-from litrig.datamodules.graphs.passages import NameSwapper, mentions_by_role
+from litrig.datamodules.graphs.augmentation import NameSwapper, mentions_by_role
 from litrig.datamodules.prepare import prepare_graphs
 from litrig.datamodules.prepare.graphs.head_split import split_by_head
 from litrig.datamodules.prepare.graphs.mentions import MentionFinder
@@ -128,6 +128,22 @@ def test_swapped_names_keep_the_wording_and_their_places():
         assert before[::2] == after[::2]
         assert [name.isdigit() for name in before[1::2]] == [name.isdigit() for name in after[1::2]]
         assert all(any(name in names for names in mentions.values()) for name in after[1::2])
+
+
+def test_training_joins_sentences_and_links_names_only_within_each():
+    synthetic_sentences("s.jsonl", 60)
+    prepare_graphs("s.jsonl", "out")
+    data = ChainGraphs("out", batch_size=40, extract=True, join_rate=0.8, swap_rate=0)
+    batch = next(iter(data.train_dataloader()))
+    tokens = batch["passage_tokens"]
+    sentence = (tokens == data.tokenizer.encode(".")[0]).cumsum(1)
+    assert sentence[:, -1].max() >= 4 and sentence[:, -1].min() == 1
+    for row, head, tail, _ in batch["links"].tolist():
+        assert len(sentence[row, batch["mentions"][row, [head, tail]]].unique()) == 1
+    assert sentence[batch["links"][:, 0], batch["mentions"][batch["links"][:, 0], batch["links"][:, 1], 0]].max() >= 3
+    held_out = [passage.text.replace(" ", "") for passage in passages_of("out", "val") if passage.triples]
+    texts = [data.tokenizer.decode(row[row >= 0].tolist()).replace(" ", "") for row in tokens]
+    assert held_out and not any(one in text for one in held_out for text in texts)
 
 
 def test_a_folder_without_whole_passages_cannot_train_extraction():

@@ -18,11 +18,11 @@ data:
   class_path: litrig.datamodules.ChainGraphs
   init_args:
     extract: true
-    batch_size: 16
+    batch_size: 10
     mnm_rate: 0.25
 trainer:
-  max_steps: 1000
-  val_check_interval: 250
+  max_steps: 900
+  val_check_interval: 300
 checkpoint:
   monitor: val/triple_f1
   mode: max

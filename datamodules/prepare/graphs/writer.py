@@ -10,8 +10,9 @@ from ....core.files import digest, write_json
 from ....core.tokenizer import Tokenizer
 from ....core.triples import Passage, Triple, head_id, stands_in
 from ....core.triples.lexicon import Lexicon
+from ...graphs.augmentation import mentions_by_role
 from ...graphs.baselines import count_training_split
-from ...graphs.passages import PASSAGE_ENDS, PassageStore, StoredPassage, mentions_by_role
+from ...graphs.passages import PASSAGE_ENDS, PassageStore, StoredPassage
 from ...graphs.store import GRAPH, KIND, SPLITS, GraphStore, tail_type
 from ..token_folder import id_type, write_description
 from .chunks import Chunk
