@@ -306,7 +306,7 @@ def run_extract(**options: Any) -> None:
     if options.get("out"):
         workflows.extract(**options)
     else:
-        workflows.extract(**options, on_row=lambda row: show(as_json(row)))
+        workflows.extract(**options, on_row=lambda row: show(as_json(row)) or sys.exit(0))
 
 
 def add_forecast(verbs: Verbs) -> None:

@@ -5,6 +5,7 @@ python -m benchmarks.graphmert_extract webnlg/ [--ablate]
 
 import argparse
 import json
+import random
 import re
 import tempfile
 import time
@@ -96,6 +97,20 @@ def extracted(run, domains):
     return found
 
 
+def in_paragraphs(run, domains, size, scratch):
+    """Returns the strict F1 of distinct triples, when each paragraph has this many random sentences of one domain."""
+    paragraphs = []
+    for sentences in domains.values():
+        shuffled = random.Random(0).sample(sentences, len(sentences))
+        paragraphs += [shuffled[start : start + size] for start in range(0, len(shuffled), size)]
+    path = Path(scratch, "paragraphs.txt")
+    path.write_text("\n\n".join(" ".join(" ".join(text.split()) for text, _ in one) for one in paragraphs), "utf-8")
+    rows = workflows.extract(run, path)
+    found = as_set((str(row["line"] // 2), row["head"], row["relation"], row["tail"]) for row in rows)
+    true = as_set((str(n), *triple) for n, one in enumerate(paragraphs) for _, triples in one for triple in triples)
+    return f1(found, true)
+
+
 def trained(run, folder, seed, model, trainer):
     """Trains a run, unless an earlier call has, and returns the processor minutes that it took."""
     record = run.with_suffix(".minutes")
@@ -138,6 +153,8 @@ def main():
             print_row(
                 f"{name} ({median(minutes):.0f} processor minutes; {each})", map(median, zip(*results, strict=True))
             )
+        if options.ablate is None:
+            print(f"Four to a paragraph, strict by triple: {in_paragraphs(runs[0], domains, 4, scratch):.3f}")
 
 
 if __name__ == "__main__":

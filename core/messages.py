@@ -46,8 +46,8 @@ def warn(message: str) -> None:
     say(f"WARNING: {message}")
 
 
-def show(result: object, *, end: str = "\n") -> None:
-    """Prints a verb's result. It is no error if the reader has closed the pipe, as `head` does."""
+def show(result: object, *, end: str = "\n") -> bool:
+    """Prints a verb's result. Returns False if it finds that the reader has closed the pipe, as `head` does."""
     try:
         _let_stdout_take_any_text()
         print(result, end=end, flush=True)
@@ -56,6 +56,8 @@ def show(result: object, *, end: str = "\n") -> None:
         if error.errno not in (errno.EPIPE, errno.EINVAL):
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails to flush it at exit
+        return False
+    return True
 
 
 def _let_stdout_take_any_text() -> None:

@@ -96,12 +96,14 @@ class Tokenizer:
         return cls._trained(texts, vocab_size, pre_tokenizers.ByteLevel(add_prefix_space=False), [END_OF_TEXT])
 
     @classmethod
-    def train_words(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+    def train_words(cls, texts: Iterable[str], vocab_size: int, apart: str = "") -> "Tokenizer":
         """Trains BPE with RoBERTa's special tokens, in which a word has the same tokens wherever it stands.
 
         To that end it drops all whitespace but line ends, so it suits a model that reads text and does not write it.
+        The characters ``apart``, as the inside of a regular expression's [], are each a word of their own.
         """
-        words = pre_tokenizers.Split(tokenizers.Regex(r"\w+|\n+|[^\w\s]+"), "removed", invert=True)
+        word = rf"[{apart}]|[^\W{apart}]+" if apart else r"\w+"
+        words = pre_tokenizers.Split(tokenizers.Regex(word + r"|\n+|[^\w\s]+"), "removed", invert=True)
         splitter = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False)])
         return cls._trained(texts, vocab_size, splitter, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
 

@@ -99,6 +99,7 @@ class GraphMERT(TokenizedModule):
     usage_example = "litrig complete FOLDER --text TEXT --head WORD --relation NAME"
     architecture_settings = ("heads", "relations", "decay_rate")
     tunable_settings = (*TokenizedModule.tunable_settings, "mlm_weight", "hgat_dropout", "extraction_weight")
+    optional_weights = ("net.extraction.",)
     net: GraphMERTNet
     #: What the training split showed of names. Data that was prepared without passages has none.
     lexicon: Lexicon | None = None
@@ -255,6 +256,7 @@ class GraphMERT(TokenizedModule):
         """
         if not (self.net.extraction and self.lexicon and self.tokenizer):
             raise UserError("This model cannot extract triples. Train it on ChainGraphs with --data.extract true.")
+        require(not isinstance(texts, str), "Give extract a list of texts, and not one string.")
         if not texts:
             return []
         passages = [EncodedPassage(text, self.tokenizer) for text in texts]

@@ -166,6 +166,12 @@ class HasShapelessSettings(Protocol):
 
 
 @runtime_checkable
+class HasOptionalWeights(Protocol):
+    #: The beginnings of the names of weights that ``init_from``'s source may lack. They then start anew.
+    optional_weights: tuple[str, ...]
+
+
+@runtime_checkable
 class NamesRawData(Protocol):
     #: Which of its DataModule's raw formats the model learns from, such as text or midi.
     raw_data: str

@@ -19,6 +19,7 @@ class Triple(NamedTuple):
     """A triple of a passage. Its head or its tail may have no mention there."""
 
     head: str
+    #: Negative for one that the model does not know, which only held-out data has.
     relation: int
     tail: str
     head_mentions: list[Span]

@@ -30,7 +30,8 @@ def count_training_split(store: GraphStore, tokenizer: Tokenizer) -> dict[str, A
     """Returns counts.json: the most frequent ``token`` and ``relation``, and each relation's ``tails`` with counts."""
     token_counts = np.zeros(tokenizer.vocab_size, dtype=np.int64)
     tails_by_relation: list[Counter[tuple[int, ...]]] = [Counter() for _ in store.meta["relations"]]
-    for index in store.numbers("train"):
+    # A folder that is all held out has no other counts than its own.
+    for index in store.numbers("train") if "train" in store.meta["graphs"] else range(len(store.arrays["graphs"])):
         graph = store[index]
         np.add.at(token_counts, graph.roots, 1)
         columns = [graph.tails[name].tolist() for name in ("relation", "length", "tokens")]

@@ -38,15 +38,16 @@ class TripleMetrics(Metric):
         key = str if lexicon.is_code else name_key
         predicted, right = np.zeros((2, len(_GROUPS), len(THRESHOLDS)), dtype=np.int64)
         true = np.zeros(len(_GROUPS), dtype=np.int64)
+        relation_ids = {name: number for number, name in enumerate(lexicon.relations)}
         for (text, triples), guesses in zip(passages, found, strict=True):
-            truth = {(key(one.head), lexicon.relations[one.relation], key(one.tail)): one for one in triples}
+            truth = {(key(one.head), one.relation, key(one.tail)): one for one in triples}
             for one in truth.values():
                 true[_groups(one.head, one.tail, text, lexicon)] += 1
             for guess in guesses:
                 groups = _groups(guess.head, guess.tail, text, lexicon)
                 reaches = guess.probability >= np.array(THRESHOLDS)
                 predicted[groups] += reaches
-                right[groups] += reaches * ((key(guess.head), guess.relation, key(guess.tail)) in truth)
+                right[groups] += reaches * ((key(guess.head), relation_ids[guess.relation], key(guess.tail)) in truth)
         self.predicted += self.predicted.new_tensor(predicted)
         self.right += self.right.new_tensor(right)
         self.true += self.true.new_tensor(true)

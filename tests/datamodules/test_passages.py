@@ -146,6 +146,25 @@ def test_training_joins_sentences_and_links_names_only_within_each():
     assert held_out and not any(one in text for one in held_out for text in texts)
 
 
+def test_names_in_text_without_spaces_begin_and_end_with_a_token():
+    names = [first + second for first in "王李张刘" for second in "伟芳娜敏静"]
+    write_lines(
+        "s.jsonl", [{"text": f"{name}出生于北京的小镇。", "triples": [[name, "born", "北京"]]} for name in names]
+    )
+    prepare_graphs("s.jsonl", "out")
+    data = ChainGraphs("out", extract=True)
+    batch = next(iter(data.val_dataloader()))
+    for tokens, (_, (first, last)) in zip(batch["passage_tokens"], batch["mentions"], strict=True):
+        assert data.tokenizer.decode(tokens[first : last + 1].tolist()).replace(" ", "") == "北京"
+
+
+def test_sentences_whose_tails_are_all_long_still_train(litrig):
+    tail = "a b c d e f g h i"
+    write_lines("s.jsonl", [{"text": f"A{n} says {tail}", "triples": [[f"A{n}", "says", tail]]} for n in range(20)])
+    options = ["--data.path=s.jsonl", "--data.extract=true", "--trainer.max_steps=1"]
+    assert "0 triples tied, 20 did not fit" in litrig("fit", "--config=graphmert-demo", *options)
+
+
 def test_a_folder_without_whole_passages_cannot_train_extraction():
     synthetic_sentences("s.jsonl", 40)
     prepare_graphs("s.jsonl", "old", graph_rules=1)

@@ -95,6 +95,25 @@ def test_from_sentences_to_the_graph_of_new_text(litrig):
     assert workflows.extract(workflows.export("run", "export"), "new.txt") == rows
     with pytest.raises(UserError, match="more than 126 tokens"):
         workflows.load("run").extract(["It rained. " * 100])
+    with pytest.raises(UserError, match="not one string"):
+        workflows.load("run").extract("It rained.")
+
+    # A whole file is scored, and a relation that the model does not know is missed.
+    stranger = {"text": "It rained.", "triples": [["It", "fell", "rained"], ["It", "poured", "rained"]]}
+    Path("new.jsonl").write_text("\n".join(map(json.dumps, [*records, stranger])))
+    whole = workflows.test("run", data={"path": "new.jsonl", "test_fraction": 1})
+    assert whole["test/triples"] == len(true) + 2
+    assert whole["test/triple_recall"] == pytest.approx(len(found & true) / (len(true) + 2))
+
+
+def test_a_model_that_only_completes_can_go_on_to_learn_extraction(litrig):
+    synthetic_sentences("sentences.jsonl", 40)
+    fit = ["fit", "--config=graphmert-demo", "--data.path=sentences.jsonl", "--trainer.max_steps=1"]
+    litrig(*fit, "--run_dir=plain")
+    assert "start anew" in litrig(*fit, "--run_dir=run", "--init_from=plain", "--data.extract=true", "--model.lr=1e-20")
+    before, after = workflows.load("plain"), workflows.load("run")
+    assert after.can_extract and not before.can_extract
+    torch.testing.assert_close(after.net.encoder.state_dict(), before.net.encoder.state_dict())
 
 
 @pytest.mark.slow

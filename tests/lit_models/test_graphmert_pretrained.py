@@ -13,6 +13,7 @@ from litrig.datamodules import ChainGraphs
 from litrig.datamodules.prepare import prepare_graphs
 from litrig.datamodules.prepare.demo import demo_code_files
 from litrig.lit_models import GraphMERT
+from litrig.workflows.inference import completion
 from tests.inputs import synthetic_code, synthetic_sentences
 from tests.tiny_models import tiny_bert
 
@@ -67,6 +68,17 @@ def test_a_start_from_bert_gives_its_logits_too():
     inputs, is_root = plain_inputs(batch)
     logits = ours.net.vocabulary_logits(ours.net.token_head(ours(batch)))
     torch.testing.assert_close(logits, theirs(**inputs).logits[is_root], atol=1e-4, rtol=1e-4)
+
+
+def test_an_uncased_model_completes_with_the_texts_spelling(monkeypatch):
+    tiny_bert()
+    synthetic_sentences("s.jsonl", 30)
+    workflows.fit(
+        "graphmert-extract", "run", model={"pretrained": "bert"}, data={"path": "s.jsonl"}, trainer={"max_steps": 1}
+    )
+    monkeypatch.setattr(completion, "_search_tails", lambda *_, **__: [[("evora", 0.5), ("##ora", 0.3), ("lima", 0.1)]])
+    rows = workflows.complete("run", text="Ann was born in Évora.", head="Ann", relation="birthPlace")
+    assert [row["tail"] for row in rows] == ["Évora", "lima"]
 
 
 def test_a_source_without_a_head_is_named_and_the_run_outlives_it(litrig):

@@ -146,6 +146,24 @@ def test_prose_is_joined_and_each_row_has_the_line_where_its_evidence_begins(mod
     ]
 
 
+def test_a_name_is_not_cut_at_an_initial(model):
+    assert found(write("a.txt", "J.\nAnn was born in St.\nLouis.\n"), "head", "tail") == [("J. Ann", "St. Louis")]
+    for filler in range(36, 42):
+        text = "It rained. " * filler + "Then J. Ann was born in Oslo" + " and Rome" * 4
+        assert found(write("b.txt", text), "head", "tail") == [("J. Ann", "Oslo")]
+
+
+def test_markdown_is_read_without_its_marks_and_its_code(model):
+    lines = ["```", "Eve was born in Rome", "```", "* **Ann_Lee** was born in [_Oslo_](https://a.example/O_(town))."]
+    assert found(write("a.md", "\n".join(lines)), "line", "evidence") == [(4, "Ann_Lee was born in Oslo.")]
+
+
+def test_it_stops_when_the_reader_closes_the_pipe(model, litrig, monkeypatch):
+    monkeypatch.setattr("litrig.cli.show", lambda _: False)
+    litrig("extract", "run", write("a.txt", "Ann was born in Oslo.\n" * 100))
+    assert len(model.batches) == 1
+
+
 @pytest.mark.parametrize("wrap", [" ", "\n"])
 def test_a_paragraph_with_no_end_is_cut_between_sentences(model, wrap):
     write("a.txt", f"Ann was{wrap}born in Oslo. " * 4000)

@@ -173,7 +173,7 @@ def _read_passages(reader: Reader, summary: Summary, has_bar: bool) -> Iterator[
     """Yields the passages of every file, and counts both in the summary."""
     with tqdm(unit=" passages", leave=False, delay=1, disable=None if has_bar else True) as bar:
         for number, source in enumerate(reader.files, start=1):
-            bar.set_description(f"File {number:,} of {len(reader.files):,}", refresh=False)
+            bar.set_description_str(f"File {number:,} of {len(reader.files):,}", refresh=False)
             for passage in reader.passages(source):
                 summary.passages += 1
                 bar.update()

@@ -126,7 +126,8 @@ class Reader:
             yield from (kind(source, line, text[start:end]) for start, end in spans)
 
     def _prose(self, source: str) -> Iterator[Passage]:
-        for first_line, wrapped in paragraphs(piece.text for piece in self._pieces(source)):
+        texts = (piece.text for piece in self._pieces(source))
+        for first_line, wrapped in paragraphs(texts, is_markdown=suffix_of(self.files[source]) == ".md"):
             text = wrapped.replace("\n", " ")
             for start, end in self._spans(text):
                 yield _Prose(source, first_line + wrapped.count("\n", 0, start), text[start:end], wrapped[start:end])

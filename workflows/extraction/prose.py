@@ -8,7 +8,11 @@ _CLOSERS = "\"')]*_\u2019\u201d\u00bb\u300d"
 #: Chinese and Japanese put no blank after these.
 _WIDE_STOPS = "\u3002\uff01\uff1f"
 _STOPS = (*".!?\u2026", *_WIDE_STOPS)
-_TITLES = ("Mr.", "Mrs.", "Ms.", "Dr.", "Prof.")
+#: A title or an initial, which a name follows.
+_BEFORE_NAME = re.compile(r"(?<![\w.])(?:[A-Z]|Mr|Mrs|Ms|Dr|Prof|St|Mt)\.\Z")
+_FENCE = re.compile(r"\s*(?:```|~~~)")
+#: A link or an image, with its text as the first group; or a mark of emphasis or code.
+_MARKUP = re.compile(r"!?\[([^\[\]]*)\]\([^()\s]*(?:\([^()\s]*\))?\)|`+|(?<!\s)\*+|\*+(?![\s*])|(?<!\w)_+|_+(?!\w)")
 _HEADING = re.compile(r"\s*#{1,6}\s")
 # A longer number is more often a year that ends a wrapped sentence.
 _LIST_ITEM = re.compile(r"\s*(?:[-*+\u2022]|\d{1,2}[.)])\s")
@@ -18,13 +22,13 @@ _ABBREVIATION = re.compile(r"\b(?:[^\W\d]|Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|No|vs)\Z
 _MAX_ABBREVIATION_CHARACTERS = 4
 
 
-def paragraphs(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
+def paragraphs(pieces: Iterable[str], is_markdown: bool = False) -> Iterator[tuple[int, str]]:
     """Yields each paragraph's first line number and its text, without indentation or a heading's or item's mark.
 
     A paragraph also ends with a line that ends a sentence, so that a file of one sentence a line is read by lines.
     """
     number = 1
-    for block in _blocks(_lines(pieces)):
+    for block in _blocks(_without_markup(_lines(pieces)) if is_markdown else _lines(pieces)):
         mark = _HEADING.match(block) or _LIST_ITEM.match(block)
         lines = block.split("\n")
         lines[0] = lines[0][mark.end() if mark else 0 :]
@@ -43,6 +47,24 @@ def _lines(pieces: Iterable[str]) -> Iterator[str]:
             yield rest
             rest = ""
     yield rest
+
+
+def _without_markup(lines: Iterable[str]) -> Iterator[str]:
+    """Keeps the text of links and of emphasis, and makes the lines of fenced code blank."""
+    is_code = False
+    for line in lines:
+        is_fence = bool(_FENCE.match(line))
+        is_code ^= is_fence
+        if is_code or is_fence:
+            yield "\n" * line.count("\n")
+        else:
+            mark = _LIST_ITEM.match(line)
+            start = mark.end() if mark else 0
+            yield line[:start] + _plain(line[start:])
+
+
+def _plain(markdown: str) -> str:
+    return _MARKUP.sub(lambda found: _plain(found[1]) if found[1] else "", markdown)
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[str]:
@@ -67,7 +89,7 @@ def _blocks(lines: Iterable[str]) -> Iterator[str]:
 
 def _ends_paragraph(line: str) -> bool:
     words = line.rstrip().rstrip(_CLOSERS)
-    return not words or bool(_HEADING.match(line)) or (words.endswith(_STOPS) and not words.endswith(_TITLES))
+    return not words or bool(_HEADING.match(line)) or (words.endswith(_STOPS) and not _BEFORE_NAME.search(words[-6:]))
 
 
 def _sentence_starts(text: str) -> Iterator[int]:

@@ -88,7 +88,10 @@ def complete(
     for (number, query, _), candidates in zip(asked, results, strict=True):
         probabilities: Counter[str] = Counter()
         for tail, probability in candidates:
-            probabilities.update({restore_spacing(tail, query.text): probability})
+            if not _is_word_piece(tokenizer):
+                probabilities.update({restore_spacing(tail, query.text): probability})
+            elif not tail.startswith("##"):
+                probabilities.update({_as_in_text(tail, query.text, tokenizer): probability})
         del probabilities[""]
         about_query = {"query": number, "head": query.head, "relation": query.relation}
         for rank, (tail, probability) in enumerate(probabilities.most_common(top_k), start=1):
@@ -180,6 +183,21 @@ def _query_graph(query: _Query, tokenizer: Tokenizer, masker: Masker, relations:
     no_spans = np.zeros((0, 2), dtype=np.int64)
     only_the_tail = Hidden(graph.roots, no_spans, relations=np.array([False]), tails=np.array([True]))
     return masker.lay_out(graph, only_the_tail, len(relations))
+
+
+def _is_word_piece(tokenizer: Tokenizer) -> bool:
+    """Returns whether it is BERT's, in which ## marks the rest of a word, and which may drop case and accents."""
+    return "[CLS]" in tokenizer.vocabulary
+
+
+def _as_in_text(tail: str, text: str, tokenizer: Tokenizer) -> str:
+    """Returns the part of the text that has the tail's tokens, or else the tail."""
+    ids, (starts, ends) = tokenizer.encode_with_offsets(text)
+    wanted = tokenizer.encode(tail).tolist()
+    for first in range(len(ids)):
+        if wanted and ids[first : first + len(wanted)] == wanted:
+            return " ".join(text[starts[first] : ends[first + len(wanted) - 1]].split())
+    return restore_spacing(tail, text)
 
 
 def restore_spacing(tail: str, text: str) -> str:

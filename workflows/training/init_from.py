@@ -10,9 +10,15 @@ from lightning import Callback, LightningModule, Trainer
 
 from ...callbacks.resume.settings import check_shapes
 from ...core.errors import require
-from ...core.messages import say
+from ...core.messages import counted, say
 from ...core.parallel.shards import load_whole_weights
-from ...core.protocols import HasArchitectureSettings, HasShapelessSettings, HasTokenizer, HasTunableSettings
+from ...core.protocols import (
+    HasArchitectureSettings,
+    HasOptionalWeights,
+    HasShapelessSettings,
+    HasTokenizer,
+    HasTunableSettings,
+)
 from ...core.run.checkpoint import Origin, class_name, class_path, default_settings, is_our_model, model_info, stamp
 from ...core.run.folder import StrPath
 from ...core.tokenizer import Tokenizer
@@ -62,6 +68,14 @@ def _architecture_settings(module: LightningModule) -> Sequence[str]:
     return module.shapeless_settings if isinstance(module, HasShapelessSettings) else ()
 
 
+def _new_weights(module: LightningModule, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the module's weights that the source lacks, and may."""
+    if not isinstance(module, HasOptionalWeights):
+        return {}
+    weights = module.state_dict().items()
+    return {name: value for name, value in weights if name.startswith(module.optional_weights) and name not in saved}
+
+
 class InitFrom(Callback):
     """Loads the source's weights into a new run. A run that has a checkpoint of its own resumes instead."""
 
@@ -94,7 +108,9 @@ class InitFrom(Callback):
             f"The data has another vocabulary than {source.name} was trained on. Give --data.path raw files of the "
             "kind that it learnt from, which are then tokenized to match.",
         )
-        check_shapes(source.checkpoint["state_dict"], pl_module, source.name, " --shape_from_init true takes them.")
+        weights = source.checkpoint["state_dict"]
+        new = _new_weights(pl_module, weights)
+        check_shapes({**weights, **new}, pl_module, source.name, " --shape_from_init true takes them.")
         saved = source.checkpoint.get("hyper_parameters", {})
         if "format" in model_info(source.checkpoint):  # of weights from elsewhere, a setting may be unknown
             saved = {**default_settings(type(pl_module)), **saved}
@@ -108,7 +124,8 @@ class InitFrom(Callback):
                 f"{source.name} was trained with --model.{name} {saved.get(name)}, not {pl_module.hparams[name]}. "
                 "Its weights would fit and mean something else, so give the same value.",
             )
-        load_whole_weights(pl_module, source.checkpoint["state_dict"], pl_module.strict_loading)
+        load_whole_weights(pl_module, weights, pl_module.strict_loading and not new)
         self._origin = _origin(source.name)
         if trainer.is_global_zero:
-            say(" ".join([f"Starting from the weights of {source}.", *source.notes]))
+            notes = [*source.notes, *([f"It lacks {counted(len(new), 'tensor')}, which start anew."] if new else [])]
+            say(" ".join([f"Starting from the weights of {source}.", *notes]))

@@ -20,6 +20,8 @@ _MAX_REPEATED_TOKENS = 32
 _MAX_TAIL_CHARACTERS = 1000
 #: Where to cut, best first: before a definition, at a blank line, at a line's or sentence's end, between words.
 _CUT_PATTERNS = (r"\n(?=[ \t]*(?:async def|def|class) )", r"\n[ \t]*\n", r"\n|[.!?](?=\s)", r"\s")
+#: The same, but no sentence ends with an initial or a title, as in "Alan B. Shepard".
+_PASSAGE_CUT_PATTERNS = (*_CUT_PATTERNS[:2], r"\n|(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Mt))[.!?](?=\s)", r"\s")
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class Chunker:
     A head that lies before its fact's chunk, as the name of a long function does, is repeated at that chunk's start.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, cut_patterns: Sequence[str] = _CUT_PATTERNS) -> None:
+        self._cut_patterns = cut_patterns
         self.tokenizer = tokenizer
         self._markers = marker_ids(tokenizer)
         self._tail_tokens = lru_cache(1 << 16)(self._encode_tail)
@@ -122,7 +125,7 @@ class Chunker:
         token_starts, token_ends = offsets
         cut_points = [
             np.searchsorted(token_ends, [match.end() for match in re.finditer(pattern, text)], "right")
-            for pattern in _CUT_PATTERNS
+            for pattern in self._cut_patterns
         ]
         newlines = np.array([match.start() for match in re.finditer("\n", text)])
         index = _FactIndex(facts, offsets)
@@ -170,8 +173,8 @@ class Chunker:
 
 
 def passage_spans(text: str, tokenizer: Tokenizer) -> list[Span]:
-    """Cuts a text as it would be cut for training, into ranges of characters that each fit a graph."""
-    spans = [chunk.span for chunk in Chunker(tokenizer).chunks(text, [], set())]
+    """Cuts a text into ranges of characters that each fit a graph."""
+    spans = [chunk.span for chunk in Chunker(tokenizer, _PASSAGE_CUT_PATTERNS).chunks(text, [], set())]
     if len(spans) < 2:
         return spans
     # At the start of a text, a word may have more tokens than it had after a blank.

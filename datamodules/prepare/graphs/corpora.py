@@ -91,7 +91,7 @@ class Corpus(ABC):
         counts = self.counts
         did_not_fit = counts["all"] - counts["tied"] - counts["no_head"]
         return {"tied": counts["tied"], "no_head": counts["no_head"], "did_not_fit": did_not_fit} | {
-            name: counts[name] for name in ("long_tail", "no_tail") if counts[name]
+            name: counts[name] for name in ("long_tail", "no_tail", "unknown_relation") if counts[name]
         }
 
 
@@ -178,9 +178,15 @@ class TableCorpus(Corpus):
 
 
 class SentenceCorpus(Corpus):
-    """Sentences that bring their own triples. A triple belongs to its sentence alone."""
+    """Sentences that bring their own triples. A triple belongs to its sentence alone.
 
-    def __init__(self, files: list[str], relations: list[str] | None, encoding: str, text_field: str | None) -> None:
+    If all of it ``is_held_out``, a relation that is not among ``relations`` is no error, but a triple to be missed.
+    """
+
+    def __init__(
+        self, files: list[str], relations: list[str] | None, encoding: str, text_field: str | None, is_held_out: bool
+    ) -> None:
+        self._known = set(relations) if relations and is_held_out else None
         self.encoding = encoding
         self.text_field = text_field
         super().__init__(files, RelationNames(relations))
@@ -192,25 +198,34 @@ class SentenceCorpus(Corpus):
 
     def _check_piece(self, name: str, piece: Piece) -> None:
         for _, relation, _ in piece.triples:
-            self.relations.add(relation, f"Line {piece.line} of {name}")
+            if self._known is None or relation.lower() in self._known:
+                self.relations.add(relation, f"Line {piece.line} of {name}")
+
+    def _relation_id(self, relation: str) -> int:
+        """Gives each unknown relation a negative id of its own."""
+        return self._relation_ids.setdefault(relation.lower(), -len(self._relation_ids))
 
     def _graphs(self, piece: Piece, chunker: Chunker) -> Iterator[tuple[Chunk, list[Triple]]]:
         text = piece.text
         finder = MentionFinder(text, loose=True)
-        numbered = [(head, self._relation_ids[relation.lower()], tail) for head, relation, tail in piece.triples]
-        triples = located(finder, numbered)
+        numbered = [(head, self._relation_id(relation), tail) for head, relation, tail in piece.triples]
+        triples = located(finder, [triple for triple in numbered if triple[1] >= 0])
+        unknown = [Triple(*triple, [], []) for triple in dict.fromkeys(numbered) if triple[1] < 0]
         facts = [self._fact(triple, number, text) for number, triple in enumerate(triples) if triple.head_mentions]
         attached: set[Hashable] = set()
-        headless = [Triple(one.head, one.relation, one.tail, [], []) for one in triples if not one.head_mentions]
+        headless = [
+            Triple(one.head, one.relation, one.tail, [], []) for one in triples if not one.head_mentions
+        ] + unknown
         for chunk in chunker.chunks(text, facts, attached):
             chunk.line = piece.line
             if chunk.span == (0, len(text)):
-                yield chunk, triples
+                yield chunk, triples + unknown
             else:
                 yield chunk, _located_in(chunk, text, loose=True) + headless
                 headless = []
         self.counts.update(all=len(triples), tied=len(attached), no_head=len(triples) - len(facts))
         self.counts["long_tail"] += sum(chunker.is_too_long(fact.tail) for fact in facts)
+        self.counts["unknown_relation"] += len(unknown)
         self.counts["no_tail"] += sum(not triple.tail_mentions for triple in triples)
 
     @staticmethod

@@ -12,6 +12,7 @@ from ....core.files import atomic_folder, digest
 from ....core.messages import counted, say, warn
 from ....core.run.folder import StrPath
 from ....core.tokenizer import Tokenizer
+from ....core.triples import UNSPACED
 from ....core.triples.encoding import marker_ids
 from ...graphs.passages import PASSAGES
 from ..sources import list_files, new_folder, plain_name, suffix_of
@@ -78,7 +79,7 @@ def prepare_graphs(
         tokenizer: bpe, a tokenizer file or a Hub name. By default bpe, trained here; for .pt files CodeBERT's.
         vocab_size: The most tokens that bpe may have; 8192 by default.
         relations: The relations that there may be, in order. Any other is an error. By default those found.
-        val_fraction: The share that is held out for validation: of the files, or for text, of the graphs.
+        val_fraction: The share that is held out for validation: of the files, or for text, of the graphs. With 1, all.
         test_fraction: The share that is held out for testing.
         encoding: The encoding of text and triples. Python source declares its own.
         text_field: The JSON field or Parquet column with the text. By default text; for sentences also sent.
@@ -87,6 +88,9 @@ def prepare_graphs(
     folder = new_folder(out)
     files = graph_files(inputs, triples, encoding)
     require(graph_rules in (1, 2), "--graph_rules must be 1 or 2.")
+    only_split = "test" if test_fraction == 1 else "val" if val_fraction == 1 else None
+    if only_split:
+        val_fraction = test_fraction = 0.0
     check_fractions(val_fraction, test_fraction)
     relations = _relation_names(relations)
     is_dense = triples is None and suffix_of(files[0]) == ".pt"
@@ -95,14 +99,19 @@ def prepare_graphs(
     require(vocab_size is None or tokenizer == "bpe", "--vocab_size applies only to --tokenizer bpe. Leave it out.")
     require(vocab_size is None or vocab_size > 260, "--vocab_size must be above 260: the bytes and special tokens.")
 
-    corpus = None if is_dense else _open_corpus(files, triples, relations, encoding, text_field, graph_rules)
+    corpus = (
+        None
+        if is_dense
+        else _open_corpus(files, triples, relations, encoding, text_field, graph_rules, bool(only_split))
+    )
     has_passages = corpus is not None and graph_rules > 1
     holds_out_heads = corpus is not None and has_passages and not corpus.is_code
     if corpus and tokenizer == "bpe":
         say("Training the BPE tokenizer.")
         # Which heads are held out is known only once the text has been cut into graphs.
         held_out = (0.0, 0.0) if holds_out_heads else (val_fraction, test_fraction)
-        tokenizer = Tokenizer.train_words(_training_texts(corpus, *held_out), vocab_size or DEFAULT_BPE_SIZE)
+        texts = _training_texts(corpus, *held_out)
+        tokenizer = Tokenizer.train_words(texts, vocab_size or DEFAULT_BPE_SIZE, UNSPACED if holds_out_heads else "")
     elif not isinstance(tokenizer, Tokenizer):
         tokenizer = Tokenizer.find(tokenizer)
     marker_ids(tokenizer)  # refuses a tokenizer that lacks them, before anything is written
@@ -115,8 +124,12 @@ def prepare_graphs(
     ):
         writer = GraphWriter(partial, tokenizer, roots, tails, passages)
         report = corpus.write(writer) if corpus else _write_dense(files, relations, writer)
-        require(report["triples"]["tied"], f"No triple could be tied to the text: {describe_triples(report)}.")
+        # Extraction also learns the tails that are too long for leaves.
+        usable = report["triples"]["tied"] or (has_passages and report["triples"].get("long_tail"))
+        require(usable, f"No triple could be tied to the text: {describe_triples(report)}.")
         split_by, splits = _split(writer, holds_out_heads, val_fraction, test_fraction)
+        if only_split:
+            splits = [only_split] * len(splits)
         if corpus and has_passages:
             writer.finish_passages(splits, corpus.relations.spelled, corpus.is_code)
             report["passages"] = True
@@ -130,6 +143,7 @@ def _open_corpus(
     encoding: str,
     text_field: str | None,
     rules: int,
+    is_held_out: bool,
 ) -> Corpus:
     corpus: Corpus
     if triples is not None:
@@ -137,7 +151,7 @@ def _open_corpus(
     elif suffix_of(files[0]) in _CODE:
         corpus = PythonCorpus(files, relations)
     else:
-        corpus = SentenceCorpus(files, relations, encoding, text_field)
+        corpus = SentenceCorpus(files, relations, encoding, text_field, is_held_out)
     count = len(corpus.relations.names)
     require(
         count <= MAX_RELATIONS,
@@ -178,9 +192,10 @@ def describe_triples(meta: dict[str, Any]) -> str:
     """Says how many triples were attached to the text, and why the others were not."""
     counts = meta["triples"]
     absent = f", {counts['no_head']:,} have a head that is in no text" if counts.get("no_head") else ""
+    unknown = f", {counts['unknown_relation']:,} have an unknown relation" if counts.get("unknown_relation") else ""
     long = f" ({counts['long_tail']:,} with a tail of over {LEAVES} tokens)" if counts.get("long_tail") else ""
     unstated = f"; {counted(counts['no_tail'], 'tail')} not found in the sentence" if counts.get("no_tail") else ""
-    return f"{counts['tied']:,} triples tied, {counts['did_not_fit']:,} did not fit{long}{absent}{unstated}"
+    return f"{counts['tied']:,} triples tied, {counts['did_not_fit']:,} did not fit{long}{absent}{unknown}{unstated}"
 
 
 def _write_dense(files: list[str], relations: list[str] | None, writer: GraphWriter) -> dict[str, Any]:
