@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from . import Passage, head_id, name_key, with_blanks, without_qualifier
-from .values import iso_date, kind_of, plain_number
+from .values import day_first, iso_date, kind_of, plain_number
 
 #: Stands for the relation of an alias that holds under any.
 _ANY = -1
@@ -32,7 +32,7 @@ _AS_WRITTEN = Template("", "written", "")
 def _forms(mention: str) -> dict[str, str]:
     forms = {"written": mention}
     if day := iso_date(mention):
-        forms["iso"] = day
+        forms |= {"iso": day, "day first": day_first(day)}
     elif number := plain_number(mention):
         forms |= {"plain": number, "decimal": number if "." in number else f"{number}.0"}
     return forms
@@ -136,14 +136,14 @@ def _commonest_templates(names: Mapping[tuple[int, str], str]) -> list[list[Any]
             key=lambda one: (
                 len(candidates[one]),
                 -len(one.before + one.after),
-                one.form in ("iso", "plain"),
+                one.form in ("iso", "day first", "plain"),
             ),
         )
         count = len(candidates[best])
         # One name alone, such as "Abilene, Texas", does not show that every tail takes its words.
         adds_words = _has_letters(best.before + best.after)
         # Words beside a number are its unit, and the next text may use another.
-        adds_unit = adds_words and group[1] == "number"
+        adds_unit = adds_words and group[1] == "number" and not iso_date(f"{best.before}2000{best.after}")
         if best != _AS_WRITTEN and 2 * count > len(tails[group]) and count > adds_words and not adds_unit:
             chosen.append([*group, *best])
     return chosen

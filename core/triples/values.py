@@ -3,8 +3,12 @@
 import re
 from datetime import date
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH = rf"(?:{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b\.?"
+_MONTH_NAMES = (
+    *("January", "February", "March", "April", "May", "June"),
+    *("July", "August", "September", "October", "November", "December"),
+)
+_MONTHS = [name[:3].lower() for name in _MONTH_NAMES]
+_MONTH = rf"(?:{'|'.join([*_MONTH_NAMES, 'sept', *_MONTHS])})\b\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
 #: Matches 2007-03-30, March 30th, 2007 and 30 March 2007. 03/04/2007 is ambiguous, and stays as it is written.
 DATE = re.compile(
@@ -24,6 +28,12 @@ def iso_date(text: str) -> str | None:
         return date(*numbers).isoformat()
     except ValueError:
         return None
+
+
+def day_first(iso: str) -> str:
+    """Returns "02 May 1908" for "1908-05-02", whatever the locale."""
+    year, month, day = iso.split("-")
+    return f"{day} {_MONTH_NAMES[int(month) - 1]} {year}"
 
 
 def plain_number(text: str) -> str | None:

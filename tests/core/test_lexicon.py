@@ -10,7 +10,7 @@ from litrig.core.triples import Passage, Triple
 from litrig.core.triples.lexicon import Lexicon
 from litrig.core.triples.values import iso_date, plain_number
 
-RELATIONS = ["country", "speaks", "born", "length", "town", "weight"]
+RELATIONS = ["country", "speaks", "born", "length", "town", "weight", "issued"]
 TAILS = [
     *[("country", "U.S.", "United_States")] * 2,
     ("country", "Peru", "Peru"),
@@ -22,6 +22,9 @@ TAILS = [
     ("town", "Abilene", "Abilene,_Texas"),
     *[("town", "Rock", "Rock_(Cornwall)")] * 2,
     ("town", "Lima", "Lima"),
+    ("issued", "1977", "01 January 1977"),
+    ("issued", "2007", "01 January 2007"),
+    ("issued", "November 9, 1979", "09 November 1979"),
     *[("weight", "70", "70 (kilograms)")] * 2,
     ("weight", "80", "80 (kilograms)"),
 ]
@@ -45,6 +48,8 @@ TAILS = [
         ("country", "rock", "rock"),
         ("weight", "150", "150"),
         ("weight", "70", "70"),
+        ("issued", "1984", "01 January 1984"),
+        ("issued", "Sept. 3, 1990", "03 September 1990"),
     ],
 )
 def test_a_mention_is_renamed_only_where_training_gives_a_safe_rule(relation, mention, name):

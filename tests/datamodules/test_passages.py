@@ -40,6 +40,8 @@ def decomposed(text):
         ("Café Müller", decomposed("At Café Müller."), [decomposed("Café Müller")]),
         (decomposed("Beyoncé"), "By Beyoncé.", ["Beyoncé"]),
         ('"1908-05-02"', "Born on May 2nd, 1908, not May 3rd, 1908.", ["May 2nd, 1908"]),
+        ("01 January 1977", "It began in 1977.", ["1977"]),
+        ("02 January 1977", "It began in 1977.", []),
         ("1873.0", "It is 1,873 m long, not 11,873 or 1873.5.", ["1,873"]),
         ("12", "It has 120 rooms, 3.12 floors and 12.5 doors.", []),
         ("United_States", "In the U.S. today.", ["U.S."]),

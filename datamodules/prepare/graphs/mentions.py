@@ -101,6 +101,9 @@ class MentionFinder:
         yield self._with_marks.find(bare)
         if day := iso_date(bare):
             yield [match.span() for match in DATE.finditer(self.text) if iso_date(match[0]) == day]
+            # Wikidata gives a year alone as its first day.
+            if day.endswith("-01-01"):
+                yield self._with_marks.find(day[:4])
         if number := plain_number(bare):
             yield [match.span() for match in NUMBER.finditer(self.text) if plain_number(match[0]) == number]
         if day or number or not self.loose:
