@@ -45,6 +45,8 @@ def _child(target, args, env, output):
     os.dup2(descriptor, 2)
     os.environ.clear()
     os.environ.update(env)
+    # Under nohup or in the background, the tests' own process ignores these.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     if "HF_ENDPOINT" in env:
