@@ -259,15 +259,17 @@ class ChainGraphs(LightningDataModule):
         if not (self.hparams["extract"] and self.passages and self.lexicon):
             is_text = self.lexicon and not self.lexicon.is_code
             return MaskedGraphs(self.store, split, self.masker, baselines, passages=self.passages if is_text else None)
-        graphs = ExtractionGraphs(self.store, split, self.masker, baselines, self.passages, self.tokenizer)
-        if split == "train":
-            graphs.masked_share = self.hparams["masked_share"]
-            swap_rate = 0 if self.lexicon.is_code else self.hparams["swap_rate"]
-            graphs.swapper = NameSwapper(self.store.read("mentions.json"), swap_rate)
-            if not self.lexicon.is_code:
-                lengths = np.diff(self.store.arrays["graphs"]["roots"].astype(np.int64), prepend=0) - 2
-                graphs.joiner = Joiner(self.passages, graphs.numbers, lengths, self.hparams["join_rate"])
-        return graphs
+        arguments = self.store, split, self.masker, baselines, self.passages, self.tokenizer
+        if split != "train":
+            return ExtractionGraphs(*arguments)
+        swapper = NameSwapper(
+            self.store.read("mentions.json"), 0 if self.lexicon.is_code else self.hparams["swap_rate"]
+        )
+        joiner = None
+        if not self.lexicon.is_code:
+            lengths = np.diff(self.store.arrays["graphs"]["roots"].astype(np.int64), prepend=0) - 2
+            joiner = Joiner(self.passages, self.store.numbers(split), lengths, self.hparams["join_rate"])
+        return ExtractionGraphs(*arguments, self.hparams["masked_share"], swapper, joiner)
 
     def train_dataloader(self) -> TrainLoader:
         return TrainLoader(self.graphs("train"), self.trainer, self.batch_size, self.num_workers)

@@ -114,6 +114,10 @@ class Lexicon:
             record["aliases"] += [[place[0], name_key(place[1]), commonest[place]] for place in kept]
         return cls(record)
 
+    def key(self, name: str) -> str:
+        """Returns what names are compared by. In code every character counts."""
+        return name if self.is_code else name_key(name)
+
     def has_head(self, name: str) -> bool:
         return head_id(name) in self.heads
 

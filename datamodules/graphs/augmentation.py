@@ -53,8 +53,9 @@ class NameSwapper:
 
     def swap(self, passage: Passage, random: np.random.Generator) -> Passage:
         """Returns the passage with other mentions. Its triples keep their names."""
-        names = {name: (role, spans) for name, role, spans in _roles(passage)}
-        spans = [span for _, _, mentions in _roles(passage) for span in mentions]
+        roles = list(_roles(passage))
+        names = {name: (role, spans) for name, role, spans in roles}
+        spans = [span for _, _, mentions in roles for span in mentions]
         replacements: dict[Span, str] = {}
         for role, mentions in names.values():
             if random.random() < self.rate and not any(_overlap(one, other) for one in mentions for other in spans):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...core.triples import Extracted, name_key
+from ...core.triples import Extracted
 from ...core.triples.encoding import EncodedPassage
 from ...core.triples.lexicon import Lexicon
 from ..nets.extraction_heads import query_batch
@@ -134,7 +134,7 @@ def _links(mentions: list[list[int]], probabilities: Tensor, threshold: float) -
 
 def _named(passage: EncodedPassage, links: Iterable[_Link], lexicon: Lexicon, as_written: bool) -> list[Extracted]:
     """Names the triples of one passage. Each comes once."""
-    key = str if lexicon.is_code else name_key
+    key = lexicon.key
     triples: dict[tuple[str, int, str], Extracted] = {}
     for link in links:
         spans = passage.characters_of(*link.head), passage.characters_of(*link.tail)

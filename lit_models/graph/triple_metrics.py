@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ...core.triples import Extracted, Passage, name_key, stands_in
+from ...core.triples import Extracted, Passage, stands_in
 from ...core.triples.lexicon import Lexicon
 from .metrics import GROUPS, HELD_OUT, IN_TEXT, NOT_IN_TEXT, SEEN
 
@@ -35,7 +35,7 @@ class TripleMetrics(Metric):
         self.add_state("true", torch.zeros(len(_GROUPS), dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, passages: Sequence[Passage], found: Sequence[Sequence[Extracted]], lexicon: Lexicon) -> None:
-        key = str if lexicon.is_code else name_key
+        key = lexicon.key
         predicted, right = np.zeros((2, len(_GROUPS), len(THRESHOLDS)), dtype=np.int64)
         true = np.zeros(len(_GROUPS), dtype=np.int64)
         relation_ids = {name: number for number, name in enumerate(lexicon.relations)}
