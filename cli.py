@@ -186,6 +186,8 @@ def add_prepare(verbs: Verbs) -> None:
 
     midi = add_verb(kinds, "midi", "tokenize MIDI files, or the JSB Chorales' JSON")
     midi.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
+    midi.add_argument("--tokenization", choices=("tsd", "remi"), help="remi tells bars and metre (default tsd)")
+    midi.add_argument("--midi_rules", type=int, choices=(1, 2), help="the version of the rules (default 2)")
 
     for kind in (text, chats):
         kind.add_argument("--markers", action="store_true", help="read a control token's name as that token")
@@ -234,10 +236,15 @@ def add_generate(verbs: Verbs) -> None:
     generate.add_argument("--temperature", type=float, help="0 takes the likeliest token (default 1)")
     generate.add_argument("--top_k", type=int, help="draw among this many likeliest tokens")
     generate.add_argument("--top_p", type=float, help="draw among the likeliest tokens that add up to this")
-    generate.add_argument("--seed", type=int, help="the same seed gives the same text")
+    generate.add_argument("--seed", type=int, help="the same seed gives the same text or music")
     generate.add_argument("--tokenizer", help="for a model whose token files came with none")
-    generate.add_argument("--out", metavar="FILE", help="also write the text to this new file; for music, FILE.mid")
+    generate.add_argument("--out", metavar="FILE", help="also write the text to this new file; for music, .mid or .wav")
     generate.add_argument("--primer", metavar="FILE.mid", help="the music to continue")
+    generate.add_argument("--harmonize", metavar="FILE.mid", help="for a chorale model: a melody to set in four voices")
+    generate.add_argument("--seconds", type=float, help="how long the new music plays")
+    generate.add_argument("--bars", type=int, help="instead, its length in bars")
+    generate.add_argument("--samples", type=int, metavar="N", help="write N takes of the music, as one batch")
+    generate.add_argument("--soundfont", metavar="FILE.sf2", help="the instruments of a .wav (default TimGM6mb)")
     generate.add_argument(
         "--plot", nargs="?", const=True, metavar="FILE.png", help="draw the music, by default beside it"
     )

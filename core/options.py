@@ -39,6 +39,7 @@ FLAGS = SECTIONS | {
     *("markers", "text_rules", "revision", "chat", "system", "adapter", "pretrained"),
     *("triples", "relations", "ticker", "timezone", "date_order", "decimal", "price_scale", "columns"),
     *("extra_columns", "adjusted", "market_rules", "graph_rules", "threshold"),
+    *("tokenization", "midi_rules", "seconds", "bars", "harmonize", "soundfont"),
     *("cost_bps", "delay", "horizon", "long_only", "threshold_bps"),
     *("steps", "fits", "timeout"),
     *("prompt", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "primer", "plot"),

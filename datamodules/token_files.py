@@ -15,7 +15,7 @@ from .loader import EvalLoader, TrainLoader
 from .prepare import formats
 from .tokens.corpus_windows import CorpusWindows
 from .tokens.layouts import no_split, read_folder
-from .tokens.music_vocabulary import CHORALE_PERIOD, is_chorale, is_music
+from .tokens.music_vocabulary import CHORALE_PERIOD, has_bars, is_chorale, is_music
 from .tokens.piece_windows import PieceWindows
 from .tokens.windows import TokenWindows
 
@@ -44,6 +44,8 @@ class TokenFiles(LightningDataModule):
             By default its size.
         markers: For raw text: read a control token's name, such as <|endoftext|>, as that token.
         text_rules: For raw text: the version of the rules that prepare it. By default a run's own, else the newest.
+        tokenization: For raw MIDI: tsd, the default, or remi, which tells bars and suits sequenced music.
+        midi_rules: For raw MIDI: the version of the rules that prepare it. By default a run's own, else the newest.
     """
 
     raw_formats: Sequence[RawFormat] = (formats.TEXT, formats.MIDI)
@@ -66,6 +68,8 @@ class TokenFiles(LightningDataModule):
         weights: dict[str, float] | None = None,
         markers: bool = False,
         text_rules: Literal[1, 2] | None = None,
+        tokenization: Literal["tsd", "remi"] | None = None,
+        midi_rules: Literal[1, 2] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -103,6 +107,10 @@ class TokenFiles(LightningDataModule):
         require(
             is_music(self.tokenizer) or not (transpose or time_stretch),
             f"--data.transpose and --data.time_stretch are for music, and {path} holds none. Set them to 0.",
+        )
+        require(
+            not (time_stretch and self.tokenizer and has_bars(self.tokenizer)),
+            f"--data.time_stretch would move notes out of their bars, and {path} holds REMI tokens. Set it to 0.",
         )
 
     @property

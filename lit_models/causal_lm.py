@@ -1,6 +1,7 @@
 """The base class of the language models. It has next-token prediction's loss, metrics and generation."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -179,16 +180,22 @@ class CausalLM(TokenizedModule):
                 on_token(token)
             return token if len(ids) < max_new_tokens else None
 
+        if max_new_tokens:
+            with self.generating():
+                self._continue(prompt, choose, use_cache)
+        return ids
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Turns off dropout, gradients and compilation, and afterwards gives each layer its mode back."""
         modes = {layer: layer.training for layer in self.net.modules()}
         self.net.eval()
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                if max_new_tokens:
-                    self._continue(prompt, choose, use_cache)
+                yield
         finally:
             for layer, was_training in modes.items():
                 layer.training = was_training
-        return ids
 
     def _continue(self, prompt: Sequence[int], choose: Callable[[Tensor], int | None], use_cache: bool) -> None:
         continue_prompt(self.net, prompt, choose, self.context, use_cache, self.period)

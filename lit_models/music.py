@@ -25,6 +25,12 @@ class MusicTransformer(CausalLM):
         max_distance: Relative positions further back than this share one embedding; half the context by default.
         recent_tokens: Each position also gets embeddings of this many earlier tokens, one table for each distance.
         dropout: Dropout on embeddings and block outputs.
+        convolution: Above 0, attention and the feed-forward layers see their input through a causal depthwise
+            convolution of this length.
+        value_embeddings_every: Above 0, every so many blocks add an embedding of the token to attention's values.
+        attention_gate: Scale each head's output by a learned function of the token's state.
+        voice_leading: For chorales: read and predict intervals as well as pitches, and look up what followed the most
+            similar earlier passage in the window.
     """
 
     raw_data = "midi"
@@ -42,6 +48,10 @@ class MusicTransformer(CausalLM):
         max_distance: int | None = None,
         recent_tokens: int = 0,
         dropout: float = 0.0,
+        convolution: int = 0,
+        value_embeddings_every: int = 0,
+        attention_gate: bool = False,
+        voice_leading: bool = False,
         **kwargs: Unpack[LanguageModelOptions],
     ) -> None:
         super().__init__(**kwargs)
@@ -50,6 +60,7 @@ class MusicTransformer(CausalLM):
         )
         require_positive("model.", layers=layers, inner=inner, max_distance=max_distance)
         require(recent_tokens >= 0, "--model.recent_tokens must not be negative.")
+        require(self.period > 1 or not voice_leading, "--model.voice_leading is for chorales. Set it to false.")
         check_heads(width, heads, rotary=True)
         self.net = MusicNet(
             self.vocab_size,
@@ -64,7 +75,9 @@ class MusicTransformer(CausalLM):
             recent_tokens,
             dropout,
             recompute=self.hparams["activation_checkpointing"],
+            extras=self.block_extras(convolution, value_embeddings_every, attention_gate),
+            voice_leading=voice_leading,
         )
 
     def output_heads(self) -> list[nn.Module]:
-        return [self.net.head]
+        return [self.net.head] if self.net.voice_leading is None else [self.net.head, self.net.voice_leading.head]

@@ -30,6 +30,7 @@ LOADED_WHERE_USED = {
     "huggingface_hub",
     "miditok",
     "symusic",
+    "midirenderer",
     "matplotlib",
     "networkx",
     "rdflib",
@@ -150,7 +151,7 @@ def sibling_folders_form_no_cycle(files):
 
 
 def opening_a_model_needs_no_callbacks(files):
-    folders = ("workflows/weights/", "workflows/inference/", "workflows/extraction/")
+    folders = ("workflows/weights/", "workflows/inference/", "workflows/extraction/", "workflows/music/")
     chains = [[path] for path in files if path.startswith(folders)]
     seen = {chain[0] for chain in chains}
     for chain in chains:

@@ -37,6 +37,14 @@ def _of_corpora(meta: Meta) -> str:
     return f" of the corpora {', '.join(corpora)}" if len(corpora) > 1 else ""
 
 
+def _with_rules(options: Options, rules: str, later_option: str) -> Options:
+    """Settles the version of the rules. The first rules' folders have names made without it or the later option."""
+    settled = {name: value for name, value in options.items() if name not in (rules, later_option)}
+    if options.get(later_option):
+        settled[later_option] = options[later_option]
+    return settled if options.get(rules, 1) == 1 else settled | {rules: 2}
+
+
 class TextFormat(RawFormat):
     """Text files, which become token files."""
 
@@ -114,7 +122,8 @@ class MidiFormat(RawFormat):
 
     name = "midi"
     holds = "tokens"
-    options = _SPLIT_OPTIONS
+    options = (*_SPLIT_OPTIONS, "tokenization", "midi_rules")
+    kept_options = MappingProxyType({"midi_rules": 1})
 
     def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
         return pieces.prepare_midi(inputs, out, **options)
@@ -127,6 +136,12 @@ class MidiFormat(RawFormat):
 
     def describe(self, meta: Meta) -> str:
         return f"pieces: {_by_split(meta['pieces'])}; tokens: {_by_split(meta['tokens'])}"
+
+    def settle_options(self, options: Options) -> Options:
+        return _with_rules(options, "midi_rules", "tokenization")
+
+    def options_for_files(self, files: Sequence[str], options: Options) -> Options:
+        return {"midi_rules": 1} | options
 
 
 class MarketFormat(RawFormat):
@@ -153,11 +168,7 @@ class MarketFormat(RawFormat):
         return counted(meta["shards"], "monthly shard")
 
     def settle_options(self, options: Options) -> Options:
-        # The folders of the first rules have names that were made without these two options.
-        settled = {name: value for name, value in options.items() if name not in ("extra_columns", "market_rules")}
-        if options.get("extra_columns"):
-            settled["extra_columns"] = options["extra_columns"]
-        return settled if options.get("market_rules", 1) == 1 else settled | {"market_rules": 2}
+        return _with_rules(options, "market_rules", "extra_columns")
 
     def options_for_files(self, files: Sequence[str], options: Options) -> Options:
         return {"market_rules": 1} | options
@@ -194,12 +205,7 @@ class GraphFormat(RawFormat):
     def settle_options(self, options: Options) -> Options:
         tokenizer = options.get("tokenizer") or None
         vocab_size = options.get("vocab_size") if tokenizer in ("bpe", None) else None
-        options = options | {"tokenizer": tokenizer, "vocab_size": vocab_size}
-        # The folders of the first rules have names that were made without these two options.
-        settled = {name: value for name, value in options.items() if name not in ("text_field", "graph_rules")}
-        if options.get("text_field"):
-            settled["text_field"] = options["text_field"]
-        return settled if options.get("graph_rules", 1) == 1 else settled | {"graph_rules": 2}
+        return _with_rules(options | {"tokenizer": tokenizer, "vocab_size": vocab_size}, "graph_rules", "text_field")
 
     def options_for_files(self, files: Sequence[str], options: Options) -> Options:
         options = {"graph_rules": 1} | options

@@ -13,6 +13,11 @@ from ...core.tokenizer import Tokenizer
 START = "BOS_None"
 END = "EOS_None"
 REST = "Rest_None"
+BAR = "Bar_None"
+#: The finest time grid of the events.
+STEPS_PER_BEAT = 24
+#: The tempo at which a chorale is played.
+CHORALE_TEMPO = 80
 VOICES = 4
 #: A chorale's tokens in a beat: four sixteenths of four voices.
 CHORALE_PERIOD = 4 * VOICES
@@ -28,7 +33,11 @@ def is_chorale(tokenizer: Tokenizer) -> bool:
     return REST in tokenizer.vocabulary
 
 
-def _length_in_beats(name: str) -> Fraction:
+def has_bars(tokenizer: Tokenizer) -> bool:
+    return BAR in tokenizer.vocabulary
+
+
+def length_in_beats(name: str) -> Fraction:
     """Returns the length of a duration or a time shift, and 0 for any other token."""
     match = _LENGTH.fullmatch(name.partition("_")[2])
     return int(match[1]) + Fraction(int(match[2]), int(match[3])) if match else Fraction(0)
@@ -47,7 +56,7 @@ class MusicVocabulary:
         self._is_pitch = self.kinds == "Pitch"
         self._is_time_shift = self.kinds == "TimeShift"
         self._is_duration = self.kinds == "Duration"
-        lengths = [_length_in_beats(name) for name in self.names]
+        lengths = [length_in_beats(name) for name in self.names]
         tick = min((length for length in lengths if length), default=1)
         self._ticks = np.array([int(length / tick) for length in lengths])
 
@@ -88,4 +97,12 @@ class MusicVocabulary:
             allowed[np.isin(self.kinds, ("Pitch", "PitchDrum"))] = self.kinds == "Velocity"
             allowed[self.kinds == "Velocity"] = self._is_duration
             allowed[~np.isin(self.kinds, ("Duration", "PedalOff")), self.names.index(END)] = False
+        if BAR in self.names:
+            # A bar opens with its time signature, and a position is followed by what happens there.
+            is_time = np.isin(self.kinds, ("Bar", "Position"))
+            allowed[:, self.kinds == "TimeSig"] = False
+            allowed[self.kinds == "BOS"] = self.kinds == "Bar"
+            allowed[self.kinds == "Bar"] = self.kinds == "TimeSig"
+            allowed[self.kinds == "TimeSig"] = is_time
+            allowed[self.kinds == "Position"] &= ~is_time
         return allowed

@@ -126,11 +126,16 @@ class GPTNet(nn.Module):
         """
         history = tokens if cache is None else cache.advance(tokens)
         start = history.size(1) - tokens.size(1)
-        x = self.dropout(self.embed(history, start))
+        states = self.through_blocks(self.embed(history, start), tokens, start, cache)
+        return states if before_head else self.head(states)
+
+    def through_blocks(self, x: Tensor, tokens: Tensor, start: int, cache: KVCache | None) -> Tensor:
+        """Returns the head's input for the embeddings x of ``tokens``; both are (batch, time, width)."""
+        x = self.dropout(x)
         ids = [tokens] if self._blocks_take_ids else []
         for block in self.blocks:
             x = run_block(block, self.recompute and cache is None, x, start, cache, *ids)
-        return self.norm(x) if before_head else self.head(self.norm(x))
+        return self.norm(x)
 
     def embed(self, history: Tensor, start: int) -> Tensor:
         """Returns the blocks' input (batch, time - start, width) for ids (batch, time), from ``start`` on."""

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 #: For relative attention. A multiple of 16, so that CUDA's memory-efficient kernel need not pad the bias.
 _QUERIES_AT_ONCE = 256
+#: A KV cache grows by this many positions at a time.
+_SPARE_POSITIONS = 64
 
 
 @dataclass
@@ -26,6 +28,8 @@ class KVCache:
     #: The last few inputs of each call of a :class:`ShortConvolution`.
     recent_inputs: list[Tensor] = field(default_factory=list)
     _next_recent: int = 0
+    #: The keys and the values of each slot, with room for later ones. The slots are views of their beginnings.
+    _rooms: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Begins a forward pass over new tokens (batch, new), and returns all the tokens so far (batch, time)."""
@@ -40,10 +44,28 @@ class KVCache:
         self._next_slot += 1
         if slot == len(self.slots):
             self.slots.append((key, value))
-        else:
-            past_key, past_value = self.slots[slot]
+            return key, value
+        past_key, past_value = self.slots[slot]
+        if key.requires_grad:  # autograd allows no writing in place
             self.slots[slot] = torch.cat([past_key, key], dim=2), torch.cat([past_value, value], dim=2)
+            self._rooms.pop(slot, None)
+            return self.slots[slot]
+        # Copying all keys for each token would cost a batch more than the network does.
+        past, total = past_key.size(2), past_key.size(2) + key.size(2)
+        if slot not in self._rooms or self._rooms[slot][0].size(2) < total:
+            spare = (0, 0, 0, key.size(2) + _SPARE_POSITIONS)
+            self._rooms[slot] = F.pad(past_key, spare), F.pad(past_value, spare)
+        keys, values = self._rooms[slot]
+        keys[:, :, past:total], values[:, :, past:total] = key, value
+        self.slots[slot] = keys[:, :, :total], values[:, :, :total]
         return self.slots[slot]
+
+    def select(self, rows: Tensor) -> None:
+        """Keeps these rows of the batch, in this order."""
+        self.tokens = None if self.tokens is None else self.tokens[rows]
+        self.slots = [(key[rows], value[rows]) for key, value in self.slots]
+        self.recent_inputs = [inputs[rows] for inputs in self.recent_inputs]
+        self._rooms = {}
 
     def with_earlier(self, x: Tensor, count: int) -> Tensor:
         """Returns x (batch, new, width) after the ``count`` inputs that this call had before, or after zeros."""

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .gpt import Block, GPTNet
+from .layers import Extras, KVCache
+from .voice_leading import VoiceLeading, find_cues
 
 
 class RelativeScores(nn.Module):
@@ -50,6 +52,8 @@ class MusicNet(GPTNet):
         recent_tokens: int,
         dropout: float,
         recompute: bool,
+        extras: Extras | None = None,
+        voice_leading: bool = False,
     ) -> None:
         super().__init__(
             vocab_size,
@@ -62,7 +66,9 @@ class MusicNet(GPTNet):
             bias=False,
             dropout=dropout,
             recompute=recompute,
+            extras=extras,
         )
+        self.period = period
         self.recent_tokens = recent_tokens
         self.positions = nn.Embedding(context, width) if positions == "absolute" else None
         #: Embeds the position within the beat.
@@ -72,6 +78,7 @@ class MusicNet(GPTNet):
         if recent_tokens:
             self.recent = nn.Embedding(recent_tokens * (vocab_size + 1), width)
             nn.init.normal_(self.recent.weight, std=recent_tokens**-0.5)
+        self.voice_leading = VoiceLeading(width, vocab_size) if voice_leading else None
         # A CPU has fused kernels for LayerNorm and not for RMSNorm, and for attention only without dropout.
         self.norm = nn.LayerNorm(width, elementwise_affine=False)
         for block in [module for module in self.blocks if isinstance(module, Block)]:
@@ -84,6 +91,15 @@ class MusicNet(GPTNet):
                 attention.rotary = None
             if positions == "relative":
                 attention.relative = RelativeScores(heads, width // heads, max_distance)
+
+    def forward(self, tokens: Tensor, cache: KVCache | None = None, before_head: bool = False) -> Tensor:
+        if self.voice_leading is None:
+            return super().forward(tokens, cache, before_head)
+        history = tokens if cache is None else cache.advance(tokens)
+        start = history.size(1) - tokens.size(1)
+        cues = find_cues(history, start, self.period)
+        states = self.through_blocks(self.embed(history, start) + self.voice_leading.embed(cues), tokens, start, cache)
+        return states if before_head else self.head(states) + self.voice_leading.logits(states, cues)
 
     def embed(self, history: Tensor, start: int) -> Tensor:
         """Adds the embeddings of the position in the beat, and of the recent tokens, to GPT's."""

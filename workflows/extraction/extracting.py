@@ -16,7 +16,7 @@ from ...core.run.folder import StrPath
 from ...datamodules.prepare.sources import text_encoding
 from ...datamodules.prepare.text.documents import is_text_file
 from ...lit_models import GraphMERT
-from ..inference.outputs import check_new, check_plot_path
+from ..outputs import check_new, check_plot_path
 from ..weights.trained import load_for
 from .graph_plot import plot_graph
 from .merged_graph import MergedGraph, write_graphml, write_turtle

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...core.messages import counted, printable
-from ..inference.outputs import save_figure
+from ..outputs import save_figure
 from .merged_graph import Edge, MergedGraph
 
 if TYPE_CHECKING:

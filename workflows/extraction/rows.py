@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import BinaryIO, TypedDict
 
-from ..inference.outputs import as_text_cell
+from ..outputs import as_text_cell
 
 _NUMBER = re.compile(r"[-+]?[0-9][0-9.,]*")
 #: JSON allows these unescaped, but a terminal obeys some, and str.splitlines breaks at others.

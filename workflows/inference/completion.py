@@ -23,8 +23,8 @@ from ...datamodules.prepare.graphs.chunks import Chunk
 from ...datamodules.prepare.graphs.records import HEAD, RELATION, Fault, records_and_faults
 from ...datamodules.prepare.graphs.text_facts import find_head, words_of
 from ...lit_models import GraphMERT
+from ..outputs import check_new, csv_text
 from ..weights.trained import load_for
-from .outputs import check_new, csv_text
 
 MAX_TAILS = 100
 _BATCH_SIZE = 32

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.messages import say
 from ...datamodules.market.bars import Bars, bar_size_text
-from .outputs import save_figure
+from ..outputs import save_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -23,9 +23,9 @@ from ...datamodules.prepare.market.tickers import warn_of_letter_case
 from ...datamodules.prepare.sources import list_files
 from ...datamodules.prepare.tables import KINDS, is_table_file
 from ...lit_models import Conformer
+from ..outputs import check_new, check_plot_path, csv_text
 from ..weights.trained import load_for
 from .forecast_plot import plot_forecasts
-from .outputs import check_new, check_plot_path, csv_text
 
 _BATCH_SIZE = 16
 _COLUMNS = {"ticker": "s", "timestamp": "", "close": "", "horizon": "", "return": ".8f", "p_rise": ".4f"}

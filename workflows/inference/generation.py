@@ -12,9 +12,9 @@ from ...core.run.folder import StrPath
 from ...core.tokenizer import Tokenizer
 from ...datamodules.tokens.music_vocabulary import is_music
 from ...lit_models import CausalLM, PretrainedLM
+from ..music.music_files import MusicOptions, write_music
+from ..outputs import check_new, check_plot_path
 from ..weights.trained import load_for
-from .composition import compose
-from .outputs import check_new, check_plot_path
 
 
 def generate(
@@ -28,14 +28,19 @@ def generate(
     system: str | None = None,
     on_text: Callable[[str], None] | None = None,
     pretrained: str | None = None,
+    seconds: float | None = None,
+    bars: int | None = None,
+    samples: int | None = None,
+    harmonize: StrPath | None = None,
+    soundfont: StrPath | None = None,
     **sampling: Any,
 ) -> str:
-    """Continues a prompt, or answers a chat, and returns the text. For music it returns the path of a MIDI file.
+    """Continues a prompt, or answers a chat, and returns the text. For music it returns each file's path on a line.
 
     Args:
         run: A run folder, a checkpoint file or an export.
         prompt: The text to continue.
-        out: Also write the text to this new file. For music: the new .mid file.
+        out: Also write the text to this new file. For music: the new .mid file, or .wav for sound.
         tokenizer: A tokenizer file or Hub name, for a model trained on token files that came with none.
         primer: For music: a MIDI file to continue.
         plot: For music: also draw a piano roll in this new .png, .svg or .pdf file.
@@ -43,10 +48,16 @@ def generate(
         system: The system message before that.
         on_text: Is given the text piece by piece, as it is written.
         pretrained: For a fine-tuned model: where its base is now.
+        seconds: For music: how long the new part plays.
+        bars: For music: its length in bars instead.
+        samples: For music: how many takes to write, as piece-1.mid, piece-2.mid and so on.
+        harmonize: For a model of chorales: a MIDI file with a melody, under which three voices are written.
+        soundfont: For a .wav file: the .sf2 file to play it with.
         **sampling: ``max_new_tokens``, ``temperature``, ``top_k``, ``top_p``, ``seed`` and ``markers``; and the model's
             own ``generation_settings``, such as a recursive model's ``cycles``.
     """
-    check_new(out, plot)
+    music = MusicOptions(primer or None, plot or None, seconds, bars, samples, harmonize, soundfont)
+    check_new(*music.paths(out), *music.paths(plot))
     check_plot_path(plot)
     require(chat is None or not prompt, "Give --prompt or --chat, not both.")
     require(system is None or chat is not None, "--system applies only with --chat.")
@@ -62,11 +73,11 @@ def generate(
     # The vocabulary decides, since any language model can be trained on music.
     if is_music(model.tokenizer):
         require(not prompt, f"{run} writes music. Give --primer with a MIDI file, not --prompt.")
-        require(str(out).lower().endswith((".mid", ".midi")), f"{run} writes music. Give --out FILE.mid.")
         require("markers" not in sampling, f"{run} writes music, and --markers is for text.")
-        compose(model, Path(str(out)), primer, plot, **sampling)
-        return str(out)
-    require(not (primer or plot), f"{run} writes text, and --primer and --plot are for music.")
+        paths = write_music(model, run, out, music, **sampling)
+        return str(out) if len(paths) == 1 else "\n".join(map(str, paths))
+    if music.given:
+        raise UserError(f"{run} writes text, and --{music.given[0]} is for music.")
     if chat is not None and isinstance(model, PretrainedLM):
         opening = [] if system is None else [Message(role="system", content=system)]
         turns = [Message(role="user", content=chat)] if isinstance(chat, str) else chat

@@ -11,7 +11,7 @@ from string import Template
 
 import yaml
 
-from ...core.errors import require
+from ...core.errors import RunError, UserError, require
 from ...core.files import read_json, write_text
 from ...core.messages import counted, warn
 from ...core.run.config import flattened
@@ -55,7 +55,7 @@ def report(runs: StrPath | Sequence[StrPath], out: StrPath = "report.html") -> P
         names = [str(run.folder) for run in found]
     body = (
         f'<div class="runs">{_cards_html(names, found)}</div>\n<p>{_LEGEND}</p>\n'
-        f"{_charts_html(found)}{_samples_html(names, found)}\n"
+        f"{_charts_html(found)}{_music_html(names, found)}{_samples_html(names, found)}\n"
         f"<h2>Config</h2>\n{_differences_html(names, found)}{_configs_html(names, found)}"
     )
     write_text(target, page("report", ", ".join(names), body))
@@ -93,6 +93,18 @@ class _Run:
                     self.metrics[name].append(Point(row["step"], value))
         # An earlier release left the tokens of URLs in the config.
         self.config_text = redact(self.folder.config.read_text(encoding="utf-8")) if self.folder.config.exists() else ""
+
+    def may_write_music(self) -> bool:
+        """Tells from the config and the data's description, so that no other run's weights are read."""
+        config = dict(flattened(yaml.safe_load(self.config_text) or {}))
+        model_class = str(config.get("model.class_path"))
+        # A class that is not litrig's would have to be imported, and a report runs no code of the user's.
+        if not model_class.startswith("litrig."):
+            return False
+        folders = [Path(str(config.get("data.init_args.path"))), *self.folder.data.glob("*/")]
+        return model_class.endswith(".MusicTransformer") or any(
+            "pieces" in read_json(one / "meta.json") for one in folders
+        )
 
     def summary(self) -> list[str]:
         """Returns lines of text: the run's state, why it restarted, and the first results of validate and of test."""
@@ -171,6 +183,22 @@ def _charts_html(runs: list[_Run]) -> str:
     return "\n".join(
         f'<h2>{title}</h2><div class="charts">{"".join(charts)}</div>' for title, charts in sections.items() if charts
     )
+
+
+def _music_html(names: list[str], runs: list[_Run]) -> str:
+    """Returns a sample to see and hear for each run of music, or "" if there is none."""
+    blocks = []
+    for index, (name, run) in enumerate(zip(names, runs, strict=True)):
+        if run.may_write_music():
+            from .music_sample import sample_html  # imports torch
+
+            try:
+                sample = sample_html(run.folder.root)
+            except (UserError, RunError) as error:
+                sample = f"<p>No sample: {escape(str(error))}</p>"
+            label = f'<b style="color: {color_of(index)}">{escape(name)}</b>' if len(runs) > 1 else ""
+            blocks += [f'<div class="sample">{label}{sample}</div>'] if sample else []
+    return f"<h2>Music</h2>{''.join(blocks)}" if blocks else ""
 
 
 def _samples_html(names: list[str], runs: list[_Run]) -> str:

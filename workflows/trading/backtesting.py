@@ -16,7 +16,7 @@ from ...core.messages import say, warn
 from ...core.run.folder import StrPath, shown
 from ...datamodules.market.bars import time_text
 from ...datamodules.prepare.sources import as_names
-from ..inference.outputs import as_text_cell
+from ..outputs import as_text_cell
 from .account import BASIS_POINT, Account
 from .page import page_html
 from .period import Period

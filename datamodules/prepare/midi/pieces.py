@@ -4,9 +4,9 @@ import contextlib
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from tqdm import tqdm
@@ -21,6 +21,8 @@ from ..sources import Skipped, list_files, new_folder, read_bytes, suffix_of
 from ..splits import assign_splits, check_fractions
 from ..token_folder import write_description
 from . import scores
+from .changes import Changes, lost_in_tokens
+from .reading import read_music
 
 KINDS = ".mid or .midi"
 _MAX_JSON_BYTES = 200_000_000
@@ -35,7 +37,12 @@ def is_midi_file(name: str) -> bool:
 
 
 def prepare_midi(
-    inputs: StrPath | Sequence[StrPath], out: StrPath, val_fraction: float = 0.1, test_fraction: float = 0.0
+    inputs: StrPath | Sequence[StrPath],
+    out: StrPath,
+    val_fraction: float = 0.1,
+    test_fraction: float = 0.0,
+    tokenization: Literal["tsd", "remi"] = "tsd",
+    midi_rules: Literal[1, 2] = 2,
 ) -> dict[str, Any]:
     """Tokenizes music into a new folder that :class:`~litrig.datamodules.TokenFiles` reads. Returns its meta.json.
 
@@ -44,20 +51,38 @@ def prepare_midi(
         out: The folder to make. It appears whole or not at all.
         val_fraction: The share of the pieces that is held out for validation.
         test_fraction: The share of the pieces that is held out for testing.
+        tokenization: For MIDI files: tsd tells the time between events; remi, for sequenced music, tells bars, time
+            signatures and each event's place in its bar.
+        midi_rules: The version of the rules. Under 1 each track is read by itself, and changes are not counted.
     """
+    require(tokenization in ("tsd", "remi"), "--tokenization must be tsd or remi.")
+    require(midi_rules in (1, 2), "--midi_rules must be 1 or 2.")
     folder = new_folder(out)
     check_fractions(val_fraction, test_fraction)
     files = list_files(inputs, is_midi_file, KINDS)
     is_chorales = len(files) == 1 and suffix_of(files[0]) == ".json"
-    tokenizer = Tokenizer.of_names(scores.CHORALE_NAMES if is_chorales else scores.event_names())
+    tokenizer = Tokenizer.of_names(scores.CHORALE_NAMES if is_chorales else scores.event_names(tokenization))
     skipped = Skipped()
+    changes = Changes()
+
+    def encode(name: str) -> bytes:
+        if midi_rules == 1:
+            score = scores.read_score(name)
+        else:
+            music = read_music(name)
+            score = music.score
+            changes.add(name, music.changes + lost_in_tokens(score, tokenization))
+        return _id_bytes([START, *scores.encode_events(score, tokenization), END], tokenizer)
+
     with atomic_folder(folder) as partial:
         if is_chorales:
             pieces = _chorale_pieces(files[0], tokenizer)
         else:
-            pieces = _midi_pieces(files, tokenizer, val_fraction, test_fraction, skipped, partial)
+            pieces = _midi_pieces(files, encode, val_fraction, test_fraction, skipped, partial)
         counts = _write_pieces(pieces, partial)
-        return write_description(partial, KIND, tokenizer, **counts, skipped=skipped)
+        changes.report()
+        counted_changes = {"changes": changes.by_kind} if changes.by_kind else {}
+        return write_description(partial, KIND, tokenizer, **counts, skipped=skipped, **counted_changes)
 
 
 def _write_pieces(pieces: Iterator[tuple[str, bytes]], folder: Path) -> dict[str, dict[str, int]]:
@@ -84,14 +109,19 @@ def _id_bytes(names: list[str], tokenizer: Tokenizer) -> bytes:
 
 
 def _midi_pieces(
-    files: list[str], tokenizer: Tokenizer, val_fraction: float, test_fraction: float, skipped: Skipped, scratch: Path
+    files: list[str],
+    encode: Callable[[str], bytes],
+    val_fraction: float,
+    test_fraction: float,
+    skipped: Skipped,
+    scratch: Path,
 ) -> Iterator[tuple[str, bytes]]:
     """Yields each file's split and ids. The splits depend on all pieces, so the ids first wait in a temporary file."""
     digests, sizes = [], []
     with tempfile.TemporaryFile(dir=scratch) as spool:
         for name in tqdm(files, desc="Tokenizing", unit=" files", leave=False, delay=1, disable=None):
             with skipped.on_error(name):
-                ids = _id_bytes([START, *scores.encode_events(scores.read_score(name)), END], tokenizer)
+                ids = encode(name)
                 spool.write(ids)
                 digests.append(digest(ids))
                 sizes.append(len(ids))

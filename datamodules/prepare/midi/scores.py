@@ -5,61 +5,65 @@ import warnings
 from collections.abc import Sequence
 from functools import cache
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from ....core.errors import UserError, first_line, require
-from ...tokens.music_vocabulary import END, REST, START, VOICES
+from ...tokens.music_vocabulary import CHORALE_TEMPO, END, REST, START, STEPS_PER_BEAT, VOICES
 from ..sources import read_bytes
+from .events import MAX_BYTES
+from .reading import MAX_BEATS
 
 if TYPE_CHECKING:
-    from miditok import TSD
+    from miditok import MusicTokenizer
     from symusic import Note, Score
 
-MAX_BYTES = 20_000_000
-MAX_BEATS = 200_000
+#: tsd tells the time between events. remi tells bars, their time signatures, and each event's place in its bar.
+Tokenization = Literal["tsd", "remi"]
+LONGEST_NOTE_BEATS = 16
+TEMPO_RANGE = (20, 320)
+#: The numerators that have a token, by denominator.
+TIME_SIGNATURES = {2: [1, 2, 3, 4], 4: [1, 2, 3, 4, 5, 6, 7, 8], 8: [1, 2, 3, 4, 5, 6, 7, 8, 9, 12]}
 # A chorale has the pitches of a piano.
-_LOWEST_PITCH = 21
-_HIGHEST_PITCH = 108
-CHORALE_NAMES = [START, REST, *(f"Pitch_{pitch}" for pitch in range(_LOWEST_PITCH, _HIGHEST_PITCH + 1))]
-_CHORALE_TEMPO = 80
+LOWEST_PITCH = 21
+HIGHEST_PITCH = 108
+CHORALE_NAMES = [START, REST, *(f"Pitch_{pitch}" for pitch in range(LOWEST_PITCH, HIGHEST_PITCH + 1))]
 _CHORALE_VELOCITY = 80
 _TICKS_PER_SIXTEENTH = 120
-#: The finest time grid of the events.
-_STEPS_PER_BEAT = 24
 
 
 @cache
-def _event_tokenizer() -> "TSD":
+def _event_tokenizer(tokenization: Tokenization) -> "MusicTokenizer":
     """Returns MidiTok's tokenizer. Prepared folders and checkpoints store its tokens, so its settings are fixed."""
-    from miditok import TSD, TokenizerConfig
+    from miditok import REMI, TSD, TokenizerConfig
 
     config = TokenizerConfig(
         pitch_range=(0, 127),
         drums_pitch_range=(0, 127),
-        beat_res={(0, 2): _STEPS_PER_BEAT, (2, 8): 8, (8, 16): 2},
+        beat_res={(0, 2): STEPS_PER_BEAT, (2, 8): 8, (8, LONGEST_NOTE_BEATS): 2},
         special_tokens=["PAD", START, END],
         use_programs=True,
         program_changes=True,
         use_sustain_pedals=True,
-        use_time_signatures=False,
+        use_time_signatures=tokenization == "remi",
+        **({"time_signature_range": TIME_SIGNATURES} if tokenization == "remi" else {}),
         use_tempos=True,
         num_tempos=128,
-        tempo_range=(20, 320),
+        tempo_range=TEMPO_RANGE,
         log_tempos=True,
         delete_equal_successive_tempo_changes=True,
     )
-    return TSD(config)
+    return REMI(config) if tokenization == "remi" else TSD(config)
 
 
-def event_names() -> list[str]:
+def event_names(tokenization: Tokenization = "tsd") -> list[str]:
     """Returns the names of all event tokens, by id."""
-    return list(_event_tokenizer().vocab)
+    return list(_event_tokenizer(tokenization).vocab)
 
 
 def read_score(name: str) -> "Score":
-    """Reads a MIDI file that has notes. An error gives only the cause ("it is ..."), for the list of skipped files."""
+    """Reads a MIDI file by the first rules: each track by itself. An error gives only the cause ("it is ...")."""
     import symusic
 
     content = read_bytes(name, MAX_BYTES)
@@ -76,12 +80,12 @@ def read_score(name: str) -> "Score":
     return score
 
 
-def _separate_pedals(score: "Score") -> None:
+def _separate_pedals(score: "Score", steps_per_quarter: int) -> None:
     """Leaves each instrument the pedal presses of one track, with a gap between them.
 
     MidiTok merges the tracks of one instrument, and then the presses that touch, so that one would swallow the rest.
     """
-    gap = math.ceil(score.ticks_per_quarter / _STEPS_PER_BEAT) + 1
+    gap = math.ceil(score.ticks_per_quarter / steps_per_quarter) + 1
     for instrument in {(track.is_drum, track.program) for track in score.tracks}:
         tracks = [track for track in score.tracks if (track.is_drum, track.program) == instrument]
         most_pedals = max((track.pedals for track in tracks), key=len)
@@ -93,26 +97,29 @@ def _separate_pedals(score: "Score") -> None:
         max(tracks, key=lambda track: len(track.notes)).pedals = pedals
 
 
-def encode_events(score: "Score") -> list[str]:
+def encode_events(score: "Score", tokenization: Tokenization = "tsd") -> list[str]:
     """Returns the names of a score's event tokens, with no start or end token."""
     score = score.copy()
-    _separate_pedals(score)
+    in_halves = tokenization == "remi" and any(signature.denominator == 2 for signature in score.time_signatures)
+    _separate_pedals(score, STEPS_PER_BEAT // 2 if in_halves else STEPS_PER_BEAT)
     with warnings.catch_warnings(action="ignore"):
-        return _event_tokenizer().encode(score).tokens
+        return _event_tokenizer(tokenization).encode(score).tokens
 
 
-def decode_events(names: Sequence[str]) -> "Score":
+def decode_events(names: Sequence[str], tokenization: Tokenization = "tsd") -> "Score":
     """Returns the score of event tokens, in which every note ends before its key is pressed again."""
     from miditok import TokSequence
 
-    score = _event_tokenizer().decode(TokSequence(tokens=[name for name in names if name not in (START, END)]))
+    score = _event_tokenizer(tokenization).decode(
+        TokSequence(tokens=[name for name in names if name not in (START, END)])
+    )
     for track in score.tracks:
-        track.notes = _without_overlaps(track.notes)
+        track.notes = without_overlaps(track.notes)
     score.tracks = [track for track in score.tracks if len(track.notes)]
     return score
 
 
-def _without_overlaps(notes: "Sequence[Note]") -> "list[Note]":
+def without_overlaps(notes: "Sequence[Note]") -> "list[Note]":
     """Ends each note where the next of its pitch begins. Of notes that begin together, it keeps the longest."""
     kept: list[Note] = []
     for note in sorted(notes, key=lambda note: (note.pitch, note.time, -note.duration)):
@@ -126,9 +133,9 @@ def _without_overlaps(notes: "Sequence[Note]") -> "list[Note]":
 
 def chorale_names(pitches: np.ndarray) -> list[str]:
     """Returns the tokens of ``pitches`` (sixteenths, 4): soprano, alto, tenor and bass in turn. A rest is -1."""
-    outside = pitches[(pitches != -1) & ((pitches < _LOWEST_PITCH) | (pitches > _HIGHEST_PITCH))]
+    outside = pitches[(pitches != -1) & ((pitches < LOWEST_PITCH) | (pitches > HIGHEST_PITCH))]
     if len(outside):
-        raise UserError(f"it has the pitch {outside[0]}, and a chorale's run from {_LOWEST_PITCH} to {_HIGHEST_PITCH}")
+        raise UserError(f"it has the pitch {outside[0]}, and a chorale's run from {LOWEST_PITCH} to {HIGHEST_PITCH}")
     return [REST if pitch == -1 else f"Pitch_{pitch}" for pitch in pitches.ravel().tolist()]
 
 
@@ -155,20 +162,24 @@ def encode_chorale(score: "Score") -> list[str]:
 
 
 def decode_chorale(names: Sequence[str]) -> "Score":
-    """Returns a score of four tracks. The tokens do not tell a held note from a repeated one, so repeats are joined."""
+    """Returns the score of a chorale's tokens, as far as they make whole sixteenths."""
+    pitches = [-1 if name == REST else int(name.removeprefix("Pitch_")) for name in names if name != START]
+    return chorale_score(np.array(pitches[: len(pitches) - len(pitches) % VOICES], int).reshape(-1, VOICES))
+
+
+def chorale_score(pitches: np.ndarray) -> "Score":
+    """Returns four tracks for pitches (sixteenths, 4). A held note and a repeated one look alike, and are held."""
     import symusic
 
-    names = [name for name in names if name != START]
-    whole_sixteenths = names[: len(names) - len(names) % VOICES]
     score = symusic.Score(4 * _TICKS_PER_SIXTEENTH)
-    score.tempos.append(symusic.Tempo(0, _CHORALE_TEMPO))
+    score.tempos.append(symusic.Tempo(0, CHORALE_TEMPO))
     for voice, label in enumerate(("Soprano", "Alto", "Tenor", "Bass")):
         track = symusic.Track(label)
         time = 0
-        for name, repeats in groupby(whole_sixteenths[voice::VOICES]):
+        for pitch, repeats in groupby(pitches[:, voice].tolist()):
             duration = _TICKS_PER_SIXTEENTH * len(list(repeats))
-            if name != REST:
-                track.notes.append(symusic.Note(time, duration, int(name.removeprefix("Pitch_")), _CHORALE_VELOCITY))
+            if pitch != -1:
+                track.notes.append(symusic.Note(time, duration, pitch, _CHORALE_VELOCITY))
             time += duration
         score.tracks.append(track)
     return score

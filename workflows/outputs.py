@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...core.errors import require
-from ...core.files import atomic_file
-from ...core.run.folder import StrPath
+from ..core.errors import require
+from ..core.files import atomic_file
+from ..core.run.folder import StrPath
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

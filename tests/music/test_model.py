@@ -20,7 +20,9 @@ from litrig.datamodules.prepare.demo import synthetic_piece
 from litrig.datamodules.prepare.midi import scores
 from litrig.datamodules.tokens.music_vocabulary import MusicVocabulary
 from litrig.lit_models import MusicTransformer
+from litrig.lit_models.language.sampling import Decoder
 from litrig.lit_models.nets.music import RelativeScores
+from litrig.lit_models.nets.voice_leading import find_cues
 from tests.projects import saved_bytes
 
 POSITIONS = pytest.mark.parametrize("positions", ["relative", "rotary", "absolute"])
@@ -52,6 +54,29 @@ def test_it_is_causal_and_its_cache_changes_nothing(positions):
     torch.testing.assert_close(module(ids)[:, :9], module(ids[:, :9]))
     prompt = list(range(19))
     assert module.generate_ids(prompt, 50, seed=0) == module.generate_ids(prompt, 50, seed=0, use_cache=False)
+
+
+def test_voice_leading_is_causal_and_its_cache_changes_nothing():
+    module = tiny(context=256, period=16, voice_leading=True, convolution=3, value_embeddings_every=1)
+    ids = torch.randint(3, (2, 48)).repeat(1, 5)
+    for length in (1, 15, 16, 17, 100, 161):
+        torch.testing.assert_close(module(ids)[:, :length], module(ids[:, :length]))
+    with module.generating():
+        decoder = Decoder(module.net, ids[0, :10].tolist(), 256, use_cache=True)
+        decoder.select([0, 0])
+        ids[1, :10] = ids[0, :10]
+        for column in ids[:, 10:].T:
+            decoder.append(column.tolist())
+        decoder.select([1])
+        decoder.append([2])
+        torch.testing.assert_close(decoder.logits, module(torch.tensor([[*ids[1], 2]]))[:, -1])
+
+
+def test_a_repeat_is_found_and_what_followed_it_is_looked_up():
+    passage = torch.randint(2, 90, (1, 176), generator=torch.Generator().manual_seed(0))
+    cues = find_cues(passage.repeat(1, 2), 176 + 143, 16)
+    assert (cues.sequels[0, :-1] == passage[0, 144:, None]).all() and not cues.differences.any()
+    assert find_cues(passage, 175, 16).differences.min() > 5
 
 
 def test_generation_keeps_its_place_in_the_beat():
