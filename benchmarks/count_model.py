@@ -29,7 +29,20 @@ def probabilities(train, held_out, order, vocab_size):
     """The probability of each held-out token, given the ``order - 1`` before it."""
     base = vocab_size + 1
     assert base**order < 2**63
-    tables = [np.unique(_ngrams(np.asarray(train, dtype=np.int64), order, base), return_counts=True)]
+    ngrams = [_ngrams(np.asarray(tokens, dtype=np.int64), order, base) for tokens in (train, held_out)]
+    return _smoothed(*ngrams, order, vocab_size)
+
+
+def probabilities_of_rows(train, held_out, vocab_size):
+    """The same for n-grams (count, order) whose contexts the caller chose. The token itself comes last."""
+    order = train.shape[1]
+    digits = (vocab_size + 1) ** np.arange(order - 1, -1, -1)
+    return _smoothed(train @ digits, held_out @ digits, order, vocab_size)
+
+
+def _smoothed(train, held_out, order, vocab_size):
+    base = vocab_size + 1
+    tables = [np.unique(train, return_counts=True)]
     for length in range(order - 1, 0, -1):
         # A shorter n-gram counts once for each token that it has followed.
         tables.insert(0, np.unique(tables[0][0] % base**length, return_counts=True))
@@ -37,7 +50,7 @@ def probabilities(train, held_out, order, vocab_size):
     for length, (ngrams, counts) in enumerate(tables, start=1):
         discounts = _discounts(counts)
         contexts, firsts = np.unique(ngrams // base, return_index=True)
-        wanted = _ngrams(np.asarray(held_out, dtype=np.int64), length, base)
+        wanted = held_out % base**length
         totals = _look_up(contexts, np.add.reduceat(counts, firsts), wanted // base)
         set_aside = _look_up(contexts, np.add.reduceat(discounts, firsts), wanted // base)
         mixed = (_look_up(ngrams, counts - discounts, wanted) + set_aside * found) / np.maximum(totals, 1)

@@ -1,5 +1,7 @@
 """Writes alto, tenor and bass under a melody, with a model of chorales."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -24,8 +26,9 @@ MAX_BEATS = 2000
 DEFAULT_TEMPERATURE = 0.6
 _REST = -1
 _SIXTEENTHS_PER_BEAT = 4
-#: Harmonizations that are written side by side, and the most tokens that each looks back.
-_PARTICLES = 24
+#: Harmonizations that are written side by side.
+PARTICLES = 24
+#: The most tokens that each looks back.
 _CONTEXT = 256
 #: A melody whose median pitch is outside of these is moved by octaves for the model, and the voices are moved back.
 _SOPRANO_MEDIANS = range(64, 78)
@@ -75,6 +78,7 @@ def harmonize(
     top_k: int | None = None,
     top_p: float | None = None,
     use_cache: bool = True,
+    particles: int = PARTICLES,
 ) -> np.ndarray:
     """Returns the pitches (sixteenths, 4) of a chorale with this soprano. Where it rests, all voices do.
 
@@ -90,7 +94,8 @@ def harmonize(
     held = sounding[np.maximum(np.searchsorted(sounding, np.arange(first, len(melody)), "right") - 1, 0)]
     soprano = [model.tokenizer.vocabulary[name] for name in scores.chorale_names(melody[held] - 12 * octaves)]
     lowest = model.tokenizer.vocabulary[f"Pitch_{scores.LOWEST_PITCH}"]
-    ids = _draw_voices(model, soprano, lowest, seeded_generator(seed), temperature, top_k, top_p, use_cache)
+    sharpen = partial(token_probabilities, temperature=temperature, top_k=top_k, top_p=top_p)
+    ids = _draw_voices(model, soprano, lowest, seeded_generator(seed), sharpen, use_cache, particles)
     pitches = np.full((len(melody), VOICES), _REST)
     pitches[first:] = np.maximum(ids - ids[:, :1] + melody[held, None], 0)
     pitches[melody == _REST] = _REST
@@ -102,34 +107,33 @@ def _draw_voices(
     soprano: list[int],
     lowest: int,
     generator: torch.Generator,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
+    sharpen: Callable[[Tensor], Tensor],
     use_cache: bool,
+    particles: int,
 ) -> np.ndarray:
     """Returns ids (sixteenths, 4), with the lower voices' from ``lowest`` up to the soprano's."""
     assert model.tokenizer is not None
-    ids = torch.zeros(_PARTICLES, len(soprano), VOICES, dtype=torch.long)
-    log_weights = torch.zeros(_PARTICLES, dtype=torch.float64)
+    ids = torch.zeros(particles, len(soprano), VOICES, dtype=torch.long)
+    log_weights = torch.zeros(particles, dtype=torch.float64)
     with model.generating():
         start = [model.tokenizer.vocabulary[START]]
         decoder = Decoder(model.net, start, min(model.context, _CONTEXT), use_cache, model.period)
-        decoder.select([0] * _PARTICLES)
+        decoder.select([0] * particles)
         for sixteenth, top in enumerate(soprano):
             log_weights += _log_probabilities(decoder)[:, top]
             weights = log_weights.softmax(0)
-            if 1 / weights.square().sum() < _PARTICLES / 2:  # the effective number of particles
+            if 1 / weights.square().sum() < particles / 2:  # the effective number of particles
                 # Systematic resampling: evenly spaced points, so that a particle survives about as often as it should.
-                points = (torch.arange(_PARTICLES) + torch.rand(1, generator=generator)) / _PARTICLES
-                parents = torch.searchsorted(weights.cumsum(0), points.double()).clamp_max(_PARTICLES - 1)
+                points = (torch.arange(particles) + torch.rand(1, generator=generator)) / particles
+                parents = torch.searchsorted(weights.cumsum(0), points.double()).clamp_max(particles - 1)
                 decoder.select(parents.tolist())
                 ids, log_weights = ids[parents], torch.zeros_like(log_weights)
             ids[:, sixteenth, 0] = top
-            decoder.append([top] * _PARTICLES)
+            decoder.append([top] * particles)
             for voice in range(1, VOICES):
                 under = _log_probabilities(decoder)[:, lowest : top + 1]
                 log_weights += under.logsumexp(-1)
-                probabilities = token_probabilities(under, temperature, top_k, top_p)
+                probabilities = sharpen(under)
                 ids[:, sixteenth, voice] = lowest + torch.multinomial(probabilities, 1, generator=generator)[:, 0]
                 decoder.append(ids[:, sixteenth, voice].tolist())
     return ids[log_weights.argmax()].numpy()
