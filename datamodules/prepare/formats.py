@@ -13,6 +13,7 @@ from ...core.run.folder import StrPath
 from ..graphs.store import holds_graphs
 from ..market.shard_catalog import shard_files
 from ..tokens.layouts import holds_tokens
+from ..tokens.music_vocabulary import has_bars
 from . import tables
 from .chats import prepare_chats, records
 from .file_format import prepared_contents
@@ -123,6 +124,7 @@ class MidiFormat(RawFormat):
     name = "midi"
     holds = "tokens"
     options = (*_SPLIT_OPTIONS, "tokenization", "midi_rules")
+    model_options = ("tokenizer",)
     kept_options = MappingProxyType({"midi_rules": 1})
 
     def prepare(self, inputs: Sequence[str], out: StrPath, **options: Any) -> Meta:
@@ -138,7 +140,10 @@ class MidiFormat(RawFormat):
         return f"pieces: {_by_split(meta['pieces'])}; tokens: {_by_split(meta['tokens'])}"
 
     def settle_options(self, options: Options) -> Options:
-        return _with_rules(options, "midi_rules", "tokenization")
+        options = dict(options)
+        trained = options.pop("tokenizer", None)
+        is_remi = has_bars(trained) if trained else options.get("tokenization") == "remi"
+        return _with_rules(options | {"tokenization": "remi" if is_remi else None}, "midi_rules", "tokenization")
 
     def options_for_files(self, files: Sequence[str], options: Options) -> Options:
         return {"midi_rules": 1} | options

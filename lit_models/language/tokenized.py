@@ -49,8 +49,8 @@ class TokenizedModule(BaseModule):
         require(
             self.tokenizer is None or self.tokenizer.vocabulary == tokenizer.vocabulary,
             "The data was tokenized with another vocabulary than the model was trained on, so its ids mean other "
-            "things. Give --data.path the raw text, or prepare it with --tokenizer set to the folder of the "
-            "model's training data, or to its pretrained model.",
+            "things. Give --data.path the raw files. Or prepare text with --tokenizer set to the folder of the "
+            "model's training data, or to its pretrained model; and MIDI with the model's --tokenization.",
         )
         self.tokenizer = tokenizer
 

@@ -37,7 +37,7 @@ def find_cues(history: Tensor, start: int, period: int) -> Cues:
     recent = F.pad(history, (2 * _VOICES - 1, 0))[:, start:].unfold(1, 2 * _VOICES, 1).flip(-1)
     first = max(start - max(_SPANS), 0)
     longest_lag = period * max(time // period, 1)
-    # Row k is the piece moved later by a whole number of beats, the longest lag first, with one more token at its end.
+    # Row k is the piece moved later by k + 1 beats, with one more token at its end.
     moved = F.pad(history, (longest_lag, 0), value=-1)[:, first:].unfold(1, time - first + 1, period)
     moved = moved[:, : longest_lag // period].flip(1)
     agreed = F.pad((moved[..., :-1] == history[:, None, first:]).cumsum(-1, dtype=torch.int32), (max(_SPANS), 0))

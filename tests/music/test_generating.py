@@ -56,7 +56,7 @@ def random_model(kind, model_class=MusicTransformer):
 
 def written(kind, primer=None, seed=0, **options):
     model = random_model(kind)
-    primer = primer and Primer(read_music(primer), Grammar(model.tokenizer))
+    primer = primer and Primer(read_music(primer), model)
     [piece] = compose(model, seed, primer=primer, **options)
     Path("out.mid").write_bytes(piece.midi.to_bytes())
     return "out.mid"
@@ -78,20 +78,47 @@ def test_the_primer_comes_back_as_it_was_and_its_bars_go_on(kind, ticks_per_beat
 
 def test_a_remi_model_goes_on_in_the_primers_metre():
     model = random_model("remi")
-    [piece] = compose(model, 0, primer=Primer(read_music(waltz()), Grammar(model.tokenizer)), bars=6)
+    [piece] = compose(model, 0, primer=Primer(read_music(waltz()), model), bars=6)
     names = [scores.event_names("remi")[token] for token in piece.ids]
     assert {name for name in names if name.startswith("TimeSig")} == {"TimeSig_3/4"} and names.count("Bar_None") == 7
 
 
+@KINDS
+@pytest.mark.parametrize("length", [120, 240, 400, 560])
+def test_detached_or_legato_notes_cost_no_beat_and_no_bar(kind, length):
+    primer = save("primer.mid", [message for beat in range(8) for message in note(480 * beat, length, 64 + beat)])
+    out = written(kind, primer, bars=1)
+    assert mido.MidiFile(out).length == pytest.approx(12 * 0.5)
+    if kind == "chorale":
+        assert heard(out)[8].start == max(3840, 3360 + length)
+        assert "Rest_None" not in Primer(read_music(primer), random_model(kind)).names[-64:]
+
+
+def test_a_remi_model_sees_the_barlines_after_a_pickup():
+    metres = [meta("time_signature", numerator=1, denominator=16), meta("time_signature", 120, numerator=3)]
+    primer = save("primer.mid", metres + note(0, 120, 60) + note(120, 1440, 65))
+    names = [name for name in Primer(read_music(primer), random_model("remi")).names if name[:3] in "BarTimPosPit"]
+    bar = ["Bar_None", "TimeSig_3/4", "Position_0"]
+    assert names == [*bar, "Position_66", "Pitch_60", *bar, "Pitch_65"]
+    out = written("remi", primer, bars=2)
+    assert heard(out)[2].start >= 1560 and mido.MidiFile(out).length == pytest.approx((120 + 3 * 1440) / 960)
+
+
 def test_what_the_primer_leaves_held_bent_or_faded_is_undone():
-    left = [control(0, 7, 100, 3), control(5000, 7, 0, 3), control(5000, 64, 127, 3), meta("set_tempo", 9000, tempo=1)]
-    left.append(mido.Message("pitchwheel", time=5000, channel=3, pitch=4000))
-    primer = Primer(read_music(waltz(more=left)), Grammar(random_model("tsd").tokenizer))
+    left = [
+        control(0, 7, 127, 3),
+        control(0, 7, 100, 3),
+        control(5000, 7, 0, 3),
+        control(5000, 64, 127, 3),
+        meta("set_tempo", 9000, tempo=1),
+    ]
+    left += [mido.Message("pitchwheel", time=5000, channel=3, pitch=4000), control(9000, 7, 0, 3)]
+    primer = Primer(read_music(waltz(more=left)), random_model("tsd"))
     new = symusic.Score(48)
     new.tracks.append(symusic.Track(notes=[symusic.Note(12 * 48, 48, 62, 90)]))
     Path("out.mid").write_bytes(primer.followed_by(new, None).to_bytes())
     [track] = messages("out.mid")
-    undone = [mido.Message("pitchwheel", time=5759, channel=3), control(5759, 64, 0, 3), control(5759, 7, 100, 3)]
+    undone = [control(5759, 7, 100, 3), control(5759, 64, 0, 3), mido.Message("pitchwheel", time=5759, channel=3)]
     assert track[-5:] == [*undone, *note(5760, 480, 62, 3, 90)]
 
 
@@ -185,7 +212,12 @@ def test_what_is_no_soundfont_is_refused():
 @pytest.mark.parametrize("lowered", [0, 24])
 def test_harmonizing_keeps_the_melody_and_writes_under_it(lowered):
     tune = [*note(490, 400, 72 - lowered), *note(960, 490, 69 - lowered), *note(1440, 240, 71 - lowered)]
-    music = read_music(save("tune.mid", [program(0, 19), *tune, *note(2400, 480, 67 - lowered)]))
+    music = read_music(
+        save(
+            "tune.mid",
+            [program(0, 19), control(0, 7, 40), *tune, *note(1380, 60, 74 - lowered), *note(2400, 480, 67 - lowered)],
+        )
+    )
     melody = harmony.melody_of(music)
     assert np.where(melody < 0, 0, melody + lowered).tolist() == [
         *np.repeat([0, 72, 69, 71, 0, 67], [4, 4, 4, 2, 6, 4])
@@ -196,6 +228,7 @@ def test_harmonizing_keeps_the_melody_and_writes_under_it(lowered):
     Path("out.mid").write_bytes(harmony.with_voices(music, pitches).to_bytes())
     assert messages("out.mid")[0] == messages("tune.mid")[0]
     assert {(one.channel[1], one.program) for one in heard("out.mid")} == {(channel, 19) for channel in range(4)}
+    assert all(control(0, 7, 40, channel) in track for channel, track in enumerate(messages("out.mid")))
 
 
 def test_harmonizing_foresees_the_melody():
@@ -279,6 +312,10 @@ def test_takes_sound_and_report_from_the_command_line(litrig, monkeypatch):
     }.items():
         assert cause in litrig(*generate, *options.split(), status=2)
     assert not Path("take-1.wav").exists()
+
+    tuning = ["--data.path=midi", "--trainer.max_steps=1", "--data.context=32", "--init_from=run"]
+    litrig("fit", "--config=music-pop", *tuning, "--data.tokenization=tsd", "--run_dir=tuned")
+    assert "Bar_None" in workflows.load("tuned").tokenizer.vocabulary
 
     page = workflows.report("run").read_text()
     picture, sound = (base64.b64decode(text) for text in re.findall(r'src="data:[\w/]+;base64,([^"]+)"', page))

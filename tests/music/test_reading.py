@@ -128,6 +128,12 @@ def test_remi_keeps_bars_and_notes_and_its_tokens_tell_the_time(bars):
     assert onsets.tolist() == [onset for onset, *_ in notes_of(score)]
 
 
+def test_one_four_throughout_is_no_metre():
+    music = read([meta("time_signature", numerator=1), *note(0, 480), *note(1920, 480)])
+    assert scores.encode_events(music.score, "remi").count("TimeSig_4/4") == 2
+    assert music.changes == {"placeholder_time_signatures": 1}
+
+
 def test_remi_is_not_stretched():
     prepare_midi(save("a.mid", note(0, 480)), "out", val_fraction=0, tokenization="remi")
     with pytest.raises(UserError, match="out of their bars"):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...core.errors import RunError, require
-from ...core.messages import warn
 from ...datamodules.prepare.midi import scores
 from ...datamodules.prepare.midi.events import MidiFile
 from ...datamodules.prepare.midi.writing import new_midi
@@ -92,8 +91,6 @@ def _midi_of(take: Take, prompt: list[int], primer: Primer | None) -> MidiFile:
     _crop(score, start, take.end)
     if not score.note_num() and not primer:
         raise RunError("The model wrote no note. Ask for a longer piece, raise --temperature, or train for longer.")
-    if not score.note_num():
-        warn("The model added no note to the primer. Ask for a longer piece, or train for longer.")
     if primer:
         return primer.followed_by(score, take.end)
     end = (take.end or 0) * _FILE_TICKS_PER_QUARTER // TICKS_PER_QUARTER

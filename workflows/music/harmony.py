@@ -14,10 +14,9 @@ from ...datamodules.prepare.midi import scores
 from ...datamodules.prepare.midi.events import MidiFile
 from ...datamodules.prepare.midi.reading import Music
 from ...datamodules.prepare.midi.writing import added_to, rescale
-from ...datamodules.tokens.music_vocabulary import REST, START, VOICES
+from ...datamodules.tokens.music_vocabulary import START, VOICES
 from ...lit_models import CausalLM
 from ...lit_models.language.sampling import Decoder, seeded_generator, token_probabilities
-from .primers import Primer
 
 if TYPE_CHECKING:
     from symusic import Track
@@ -43,9 +42,10 @@ def melody_of(music: Music) -> np.ndarray:
     require(notes, "it has only drums")
     require(music.last_release <= MAX_BEATS * music.midi.ticks_per_quarter, f"it is longer than {MAX_BEATS:,} beats")
     for note, following in pairwise(notes):
-        is_chord = following.time - note.time < per_sixteenth / 4 or following.end <= note.end
+        # Neither a legato's overlap nor a grace note makes a chord.
+        is_within = following.time - note.time < per_sixteenth / 4 or following.end <= note.end
         require(
-            not is_chord or note.end <= following.time,
+            not is_within or min(note.end, following.end) - following.time < 0.75 * per_sixteenth,
             f"it has two notes at once at beat {following.time // music.midi.ticks_per_quarter + 1}, and a melody "
             "has one. Save the melody alone",
         )
@@ -53,12 +53,14 @@ def melody_of(music: Music) -> np.ndarray:
     require(max(pitches) - min(pitches) <= _WIDEST_MELODY, f"it spans more than {_WIDEST_MELODY} semitones")
     spans = [(round(note.time / per_sixteenth), round(note.end / per_sixteenth), note.pitch) for note in notes]
     melody = np.full(max(max(end, start + 1) for start, end, _ in spans), _REST)
-    for start, end, pitch in spans:
+    # A note that is too short for the grid gets a sixteenth only if no other note has it.
+    for start, end, pitch in sorted(spans, key=lambda span: span[1] > span[0]):
         melody[start : max(end, start + 1)] = pitch
-    return _legato(melody)
+    return legato(melody)
 
 
-def _legato(melody: np.ndarray) -> np.ndarray:
+def legato(melody: np.ndarray) -> np.ndarray:
+    """Holds each of a voice's pitches (sixteenths,) through a gap of less than a beat."""
     melody = melody.copy()
     for last, following in pairwise(np.flatnonzero(melody != _REST)):
         if following - last <= _SIXTEENTHS_PER_BEAT:
@@ -150,25 +152,10 @@ def names_of(pitches: np.ndarray) -> list[str]:
     )
 
 
-def in_four_voices(model: CausalLM, primer: Primer, seed: int) -> list[str]:
-    """Returns a primer's tokens, with voices under it if it is a bare melody. They are only for the model to read.
-
-    No chorale has three silent voices, and a model that read such a one would go on with nonsense.
-    """
-    names = np.array(primer.names).reshape(-1, VOICES)
-    # Only as much as the model will read, from a beat on.
-    unread = max(len(names) - model.context // VOICES, 0)
-    recent = names[unread - unread % _SIXTEENTHS_PER_BEAT :, 0]
-    melody = np.array([_REST if name == REST else int(name.removeprefix("Pitch_")) for name in recent])
-    if (names[:, 1:] != REST).any() or np.ptp(melody[melody != _REST]) > _WIDEST_MELODY:
-        return primer.names
-    harmonized = names_of(harmonize(model, _legato(melody), seed))
-    return primer.names[: -len(harmonized)] + harmonized
-
-
 def with_voices(music: Music, pitches: np.ndarray) -> MidiFile:
     """Returns the melody's file with a track for each lower voice, on its instrument and a little softer."""
     melody = max(_pitched(music), key=lambda track: len(track.notes))
+    part = music.parts[list(music.score.tracks).index(melody)]
     velocity = max(round(0.85 * np.median(melody.notes.numpy()["velocity"])), 1)
     score = scores.chorale_score(pitches)
     rescale(score, music.midi.ticks_per_quarter)
@@ -177,4 +164,4 @@ def with_voices(music: Music, pitches: np.ndarray) -> MidiFile:
         track.program = melody.program
         for note in track.notes:
             note.velocity = velocity
-    return added_to(music, voices, [None] * len(voices))
+    return added_to(music, voices, [None] * len(voices), as_loud_as=part)

@@ -79,12 +79,8 @@ def write_music(
     else:
         if options.primer:
             with _reading("primer", options.primer):
-                primer = Primer(read_music(os.fspath(options.primer)), Grammar(model.tokenizer))
-            if is_chorale(model.tokenizer):
-                primer.names = harmony.in_four_voices(model, primer, seed)
+                primer = Primer(read_music(os.fspath(options.primer)), model)
         pieces = compose(model, seed, len(paths), primer, options.bars, options.seconds, **sampling)
-    if any(piece.is_short for piece in pieces):
-        warn("--max_new_tokens ended the music before its length.")
 
     copies = copied_runs(model, run, pieces)
     for number, (piece, path) in enumerate(zip(pieces, paths, strict=True)):
@@ -94,6 +90,10 @@ def write_music(
         music = music_of(piece.midi)
         size = f"{counted(music.score.note_num(), 'note')} that play for {duration(music.seconds)}"
         say(" ".join([f"Wrote {path}: {size}.", *copies[number : number + 1]]))
+        if primer and music.score.note_num() == primer.music.score.note_num():
+            warn(f"{path} has no new note. Ask for a longer piece, or train for longer.")
+        elif piece.is_short:
+            warn(f"--max_new_tokens ended {path} before its length.")
         if plots:
             save_figure(piano_roll(music, primer.music.seconds if primer else None), plots[number])
             say(f"Drew {plots[number]}.")

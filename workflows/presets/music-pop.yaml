@@ -10,11 +10,11 @@ model:
     convolution: 5
     value_embeddings_every: 2
     attention_gate: true
-    dropout: 0.05
+    dropout: 0.1
     optimizer: muon
     lr: 0.007
     embedding_lr_scale: 10
-    weight_decay: 0.1
+    weight_decay: 0.3
     beta1: 0.7
     muon_momentum: 0.9
     schedule: hold
@@ -30,5 +30,5 @@ data:
     transpose: 5
     fit_val_tokens: 65536
 trainer:
-  max_steps: 6000
+  max_steps: 5000
   val_check_interval: 1000

@@ -5,6 +5,7 @@ import io
 from html import escape
 from typing import Any
 
+from ...core.errors import UserError
 from ...core.run.folder import StrPath
 from ...datamodules.prepare.midi.reading import music_of
 from ...datamodules.tokens.music_vocabulary import is_music
@@ -29,10 +30,13 @@ def sample_html(run: StrPath) -> str:
     piano_roll(music_of(piece.midi)).savefig(picture, format="png", dpi=100)
     flags = " ".join(f"--{name} {value}" for name, value in _OPTIONS.items())
     notes = [f"Written with {flags}.", *copied_runs(model, run, [piece])]
+    try:
+        player = f'<audio controls src="{_data_url("audio/wav", Synthesizer().wav(piece.midi, small=True))}"></audio>'
+    except UserError as error:
+        player = f"<p>{escape(str(error))}</p>"
     return (
         f'<img alt="A piano roll of the sample" src="{_data_url("image/png", picture.getvalue())}">'
-        f'<audio controls src="{_data_url("audio/wav", Synthesizer().wav(piece.midi, small=True))}"></audio>'
-        f"<p>{escape(' '.join(notes))}</p>"
+        f"{player}<p>{escape(' '.join(notes))}</p>"
     )
 
 

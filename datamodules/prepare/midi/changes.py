@@ -23,6 +23,7 @@ _DESCRIPTIONS = {
     "tempos": "tempos moved into {} to {} beats a minute".format(*TEMPO_RANGE),
     "time_signatures": "time signatures dropped, since only --tokenization remi keeps them",
     "odd_time_signatures": "time signatures dropped, which have no token",
+    "placeholder_time_signatures": "time signatures of 1/4 for a whole piece, taken for 4/4",
     "key_signatures": "key signatures dropped",
     "pitch_bends": "pitch bends dropped",
     "controllers": "changes of other controllers dropped",

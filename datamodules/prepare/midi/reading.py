@@ -203,4 +203,8 @@ def _score_of_meta_events(meta_events: list[Event], midi: MidiFile, changes: Cou
             score.time_signatures.append(symusic.TimeSignature(tick, data[0], 2 ** data[1]))
         elif kind == events.KEY_SIGNATURE:
             changes["key_signatures"] += 1
+    if {(signature.numerator, signature.denominator) for signature in score.time_signatures} == {(1, 4)}:
+        # Nobody counts a whole piece in 1/4. Programs write it when they know the beats and not the bars.
+        changes["placeholder_time_signatures"] += len(score.time_signatures)
+        score.time_signatures = []
     return score

@@ -140,7 +140,11 @@ def chorale_names(pitches: np.ndarray) -> list[str]:
 
 
 def encode_chorale(score: "Score") -> list[str]:
-    """Returns a score's chorale tokens.
+    return chorale_names(chorale_pitches(score))
+
+
+def chorale_pitches(score: "Score") -> np.ndarray:
+    """Returns a score's pitches (sixteenths, 4). A rest is -1.
 
     Four tracks of single notes are the four voices. Otherwise each sixteenth's notes fill the voices from the top down.
     """
@@ -154,11 +158,11 @@ def encode_chorale(score: "Score") -> list[str]:
             piano_roll[note.time : note.end, index, note.pitch] = True
     pitches = np.where(piano_roll, np.arange(128, dtype=np.int8), -1)
     if len(tracks) == VOICES and piano_roll.sum(axis=2).max() == 1:
-        return chorale_names(pitches.max(axis=2))
+        return pitches.max(axis=2)
     notes_at_once = piano_roll.any(axis=1).sum(axis=1).max()
     require(notes_at_once <= VOICES, "it has more than four notes at once, and a chorale has four voices")
     highest_first = np.sort(pitches.max(axis=1))[:, ::-1]
-    return chorale_names(highest_first[:, :VOICES])
+    return highest_first[:, :VOICES]
 
 
 def decode_chorale(names: Sequence[str]) -> "Score":

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from statistics import median_high
 from typing import TYPE_CHECKING
 
 from . import events
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _MELODIC_CHANNELS = [number for number in range(16) if number != events.DRUM_CHANNEL]
 _UNBENT = bytes([0, 64])
 _RELEASE_VELOCITY = 64
+_DEFAULT_LEVELS = {events.VOLUME: 100, events.EXPRESSION: 127}
 
 
 def instrument_of(track: "Track") -> int:
@@ -43,50 +45,77 @@ def new_midi(score: "Score", end: int = 0) -> MidiFile:
     for signature in score.time_signatures:
         data = bytes([signature.numerator, signature.denominator.bit_length() - 1, 24, 8])
         conductor.append(Event(signature.time, events.TIME_SIGNATURE, data))
-    tracks = _own_tracks(score.tracks, Counter())
+    tracks = _own_tracks(score.tracks, Counter(), {})
     return MidiFile(score.ticks_per_quarter, [_by_time(conductor), *tracks], end)
 
 
-def added_to(music: Music, tracks: Sequence["Track"], parts: Sequence[Part | None], end: int = 0) -> MidiFile:
-    """Returns the music's file with more notes. Each track continues one of the music's parts, or begins its own."""
-    last_release = music.last_release
-    # What is added was timed by the tempo and metre in which the music ends.
-    written = [
-        [
-            event
-            for event in track
-            if event.tick <= last_release or event.kind not in (events.TEMPO, events.TIME_SIGNATURE)
-        ]
-        for track in music.midi.tracks
-    ]
-    notes_by_channel: Counter[Channel] = Counter(dict.fromkeys(music.last_instruments, 0))
+def added_to(
+    music: Music, tracks: Sequence["Track"], parts: Sequence[Part | None], end: int = 0, as_loud_as: Part | None = None
+) -> MidiFile:
+    """Returns the music's file with more notes.
+
+    Args:
+        music: Its own events stay as they are.
+        tracks: The notes to add.
+        parts: For each track the part that it continues after the music's last note, or None if it is a new one.
+        end: The tick until which the file plays.
+        as_loud_as: The new parts get this one's volume and expression.
+    """
+    written = [list(track) for track in music.midi.tracks]
+    notes_by_channel: Counter[Channel] = Counter()
     for part, track in zip(music.parts, music.score.tracks, strict=True):
         notes_by_channel[part.channel] += len(track.notes)
+    for channel in dict.fromkeys(part.channel for part in parts if part):
+        for number, event in _resets(music, channel):
+            written[number].append(event)
     for track, continued in zip(tracks, parts, strict=True):
         if continued:
-            added = [*_resets(music, continued.channel, last_release), *_played(track, continued.channel[1])]
-            written[continued.track] = _by_time(written[continued.track] + added)
+            written[continued.track] += _played(track, continued.channel[1])
     others = [track for track, part in zip(tracks, parts, strict=True) if part is None]
-    return MidiFile(music.midi.ticks_per_quarter, written + _own_tracks(others, notes_by_channel), end)
+    # A file may have set the levels of a channel on which it plays nothing.
+    levels = _usual_levels(_events_of(music, as_loud_as.channel)) if as_loud_as else _DEFAULT_LEVELS
+    own_tracks = _own_tracks(others, notes_by_channel, levels)
+    return MidiFile(music.midi.ticks_per_quarter, [*map(_by_time, written), *own_tracks], end)
 
 
 def _by_time(track: list[Event]) -> list[Event]:
     return sorted(track, key=lambda event: event.tick)
 
 
-def _resets(music: Music, channel: Channel, tick: int) -> Iterator[Event]:
-    """Yields what undoes a channel's held pedal, bent pitch or fade-out, which would spoil all that follows."""
-    own = [event for _, port, event in in_playing_order(music.midi) if (port, event.channel) == channel]
-    bends = [event for event in own if event.kind == events.PITCH_BEND]
-    if bends and bends[-1].data != _UNBENT:
-        yield Event(max(tick, bends[-1].tick), events.PITCH_BEND, _UNBENT, channel[1])
-    for controller in (events.SUSTAIN, events.VOLUME, events.EXPRESSION):
-        moves = [event for event in own if event.kind == events.CONTROLLER and event.data[0] == controller]
-        if moves:
-            last, highest = moves[-1].data[1], max(move.data[1] for move in moves)
-            if last >= 64 if controller == events.SUSTAIN else last < highest / 2:
-                data = bytes([controller, 0 if controller == events.SUSTAIN else highest])
-                yield Event(max(tick, moves[-1].tick), events.CONTROLLER, data, channel[1])
+def _events_of(music: Music, channel: Channel) -> list[tuple[int, Event]]:
+    """Returns a channel's events in the order of time, each after the number of its track."""
+    return [(track, event) for track, port, event in in_playing_order(music.midi) if (port, event.channel) == channel]
+
+
+def _usual_levels(channel_events: list[tuple[int, Event]]) -> dict[int, int]:
+    """Returns the volume and the expression with which a channel's notes are struck, as the median over the notes."""
+    levels, at_strikes = dict(_DEFAULT_LEVELS), []
+    for _, event in channel_events:
+        if event.kind == events.CONTROLLER and event.data[0] in levels:
+            levels = levels | {event.data[0]: event.data[1]}
+        elif event.kind == events.NOTE_ON and event.data[1]:
+            at_strikes.append(levels)
+    return {controller: median_high(one[controller] for one in at_strikes) for controller in levels}
+
+
+def _resets(music: Music, channel: Channel) -> Iterator[tuple[int, Event]]:
+    """Yields a track and an event to undo a channel's held pedal, bent pitch or fade-out after the last note."""
+    own = _events_of(music, channel)
+    usual = _usual_levels(own)
+    settings = (pair for pair in own if pair[1].kind in (events.PITCH_BEND, events.CONTROLLER))
+    last_settings = {
+        event.data[0] if event.kind == events.CONTROLLER else None: (track, event) for track, event in settings
+    }
+    for controller, (track, event) in last_settings.items():
+        if controller is None and event.data != _UNBENT:
+            data = _UNBENT
+        elif controller == events.SUSTAIN and event.data[1] >= 64:
+            data = bytes([controller, 0])
+        elif controller in usual and event.data[1] < usual[controller] / 2:
+            data = bytes([controller, usual[controller]])
+        else:
+            continue
+        yield track, Event(music.last_release, event.kind, data, event.channel)
 
 
 def _played(track: "Track", channel: int, restates_program: bool = False) -> list[Event]:
@@ -100,7 +129,9 @@ def _played(track: "Track", channel: int, restates_program: bool = False) -> lis
     return _by_time(ends + begins)
 
 
-def _own_tracks(tracks: Sequence["Track"], notes_by_channel: Counter[Channel]) -> list[list[Event]]:
+def _own_tracks(
+    tracks: Sequence["Track"], notes_by_channel: Counter[Channel], levels: dict[int, int]
+) -> list[list[Event]]:
     """Gives each track a channel that is not yet in use, on a further port once the first port's fifteen are.
 
     Many players ignore ports. A program change leaves sounding notes alone, so for those players the tracks whose
@@ -122,6 +153,8 @@ def _own_tracks(tracks: Sequence["Track"], notes_by_channel: Counter[Channel]) -
         opening = [Event(0, events.TRACK_NAME, track.name.encode())]
         opening += [Event(0, events.PORT, bytes([port]))] if port else []
         opening += [] if is_shared or track.is_drum else [Event(0, events.PROGRAM, bytes([track.program]), number)]
+        if not is_shared:
+            opening += [Event(0, events.CONTROLLER, bytes(level), number) for level in levels.items()]
         written.append(opening + _played(track, number, restates_program=is_shared))
     return written
 
