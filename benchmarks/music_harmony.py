@@ -1,6 +1,6 @@
 """Harmonizes the sopranos of the JSB Chorales, and counts the faults of part-writing beside Bach's own.
 
-python -m benchmarks.music_harmony Jsb16thSeparated.json RUN [--split valid] [--seeds 1 2 3]
+python -m benchmarks.music_harmony Jsb16thSeparated.json RUN [--split valid] [--model_alone]
 """
 
 import argparse
@@ -58,9 +58,10 @@ def main():
     parser.add_argument("run", help="a run of music-chorales")
     parser.add_argument("--split", default="test", choices=("valid", "test"))
     parser.add_argument("--pieces", type=int, help="only so many of the split's first")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--temperature", type=float, default=harmony.DEFAULT_TEMPERATURE)
     parser.add_argument("--particles", type=int, default=harmony.PARTICLES, help="1 writes without looking ahead")
+    parser.add_argument("--model_alone", action="store_true", help="without the rule against parallels")
     args = parser.parse_args()
     quiet()
     model = workflows.load(args.run)
@@ -69,6 +70,7 @@ def main():
     print("| |", *(f"{name} |" for name in COLUMNS))
     row("Bach", [chorales], chorales)
     began, options = time.process_time(), {"temperature": args.temperature, "particles": args.particles}
+    options["avoids_parallels"] = not args.model_alone
     settings = [[harmony.harmonize(model, piece[:, 0], seed, **options) for piece in chorales] for seed in args.seeds]
     row(str(options), settings, chorales)
     print(f"{(time.process_time() - began) / len(chorales) / len(args.seeds):.1f} processor seconds a chorale")

@@ -17,6 +17,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.music_harmony import faults
 from litrig import workflows
 from litrig.core.errors import UserError
 from litrig.core.tokenizer import Tokenizer
@@ -250,7 +251,16 @@ def test_harmonizing_foresees_the_melody():
     model = random_model.__wrapped__("chorale")
     model.net = Foretells()
     melody = np.random.default_rng(0).choice([72, 74], 24)
-    assert (harmony.harmonize(model, melody, seed=0, use_cache=False)[:-1, 3] == melody[1:] - 24).all()
+    pitches = harmony.harmonize(model, melody, seed=0, use_cache=False, avoids_parallels=False)
+    assert (pitches[:-1, 3] == melody[1:] - 24).all()
+
+
+def test_harmonizing_avoids_parallels():
+    melody, model = np.random.default_rng(0).integers(67, 76, 40), random_model("chorale")
+    counts = [faults(harmony.harmonize(model, melody, 0, avoids_parallels=rule))[1:3].sum() for rule in (False, True)]
+    assert counts[0] > 0 and counts[1] == 0
+    # C to D major with every voice a step up has one pair of fifths and one of octaves. Then the tenor crosses.
+    assert faults(np.array([[72, 64, 55, 48], [74, 66, 57, 50], [74, 66, 69, 50]])).tolist() == [7, 1, 1, 1, 1]
 
 
 def test_chords_are_no_melody():

@@ -27,6 +27,8 @@ _REST = -1
 _SIXTEENTHS_PER_BEAT = 4
 #: Harmonizations that are written side by side.
 PARTICLES = 24
+#: In nats. It is finite, so that a voice always has a pitch left to take.
+_PARALLEL_COST = 30.0
 #: The most tokens that each looks back.
 _CONTEXT = 256
 #: A melody whose median pitch is outside of these is moved by octaves for the model, and the voices are moved back.
@@ -81,6 +83,7 @@ def harmonize(
     top_p: float | None = None,
     use_cache: bool = True,
     particles: int = PARTICLES,
+    avoids_parallels: bool = True,
 ) -> np.ndarray:
     """Returns the pitches (sixteenths, 4) of a chorale with this soprano. Where it rests, all voices do.
 
@@ -97,7 +100,7 @@ def harmonize(
     soprano = [model.tokenizer.vocabulary[name] for name in scores.chorale_names(melody[held] - 12 * octaves)]
     lowest = model.tokenizer.vocabulary[f"Pitch_{scores.LOWEST_PITCH}"]
     sharpen = partial(token_probabilities, temperature=temperature, top_k=top_k, top_p=top_p)
-    ids = _draw_voices(model, soprano, lowest, seeded_generator(seed), sharpen, use_cache, particles)
+    ids = _draw_voices(model, soprano, lowest, seeded_generator(seed), sharpen, use_cache, particles, avoids_parallels)
     pitches = np.full((len(melody), VOICES), _REST)
     pitches[first:] = np.maximum(ids - ids[:, :1] + melody[held, None], 0)
     pitches[melody == _REST] = _REST
@@ -112,6 +115,7 @@ def _draw_voices(
     sharpen: Callable[[Tensor], Tensor],
     use_cache: bool,
     particles: int,
+    avoids_parallels: bool,
 ) -> np.ndarray:
     """Returns ids (sixteenths, 4), with the lower voices' from ``lowest`` up to the soprano's."""
     assert model.tokenizer is not None
@@ -134,11 +138,28 @@ def _draw_voices(
             decoder.append([top] * particles)
             for voice in range(1, VOICES):
                 under = _log_probabilities(decoder)[:, lowest : top + 1]
+                if avoids_parallels and sixteenth:
+                    choices = torch.arange(lowest, top + 1)
+                    under = under - _PARALLEL_COST * _parallels(
+                        ids[:, sixteenth - 1], ids[:, sixteenth, :voice], choices
+                    )
                 log_weights += under.logsumexp(-1)
                 probabilities = sharpen(under)
                 ids[:, sixteenth, voice] = lowest + torch.multinomial(probabilities, 1, generator=generator)[:, 0]
                 decoder.append(ids[:, sixteenth, voice].tolist())
     return ids[log_weights.argmax()].numpy()
+
+
+def _parallels(before: Tensor, above: Tensor, choices: Tensor) -> Tensor:
+    """Says which choices would move in parallel fifths or octaves with a voice above; (particles, choices).
+
+    ``before`` is the last sixteenth (particles, 4), and ``above`` has this one's voices so far.
+    """
+    voice = above.size(1)
+    own_before, above_before, above = before[:, voice, None, None], before[:, :voice, None], above[..., None]
+    interval = (above_before - own_before).abs() % 12
+    is_kept = ((interval == 0) | (interval == 7)) & ((above - choices).abs() % 12 == interval)
+    return (is_kept & ((above - above_before) * (choices - own_before) > 0)).any(1)
 
 
 def _log_probabilities(decoder: Decoder) -> Tensor:

@@ -1,4 +1,4 @@
-# The best recipe for the JSB Chorales, over whole pieces; give --data.path their JSON file. Under an hour of one core.
+# The best recipe for the JSB Chorales, over whole pieces; give --data.path their JSON file. Half an hour of one core.
 model:
   class_path: litrig.lit_models.MusicTransformer
   init_args:
@@ -12,17 +12,17 @@ model:
     convolution: 5
     value_embeddings_every: 1
     attention_gate: true
-    dropout: 0.1
+    dropout: 0.2
     optimizer: muon
     lr: 0.007
     embedding_lr_scale: 5
-    weight_decay: 0.15
+    weight_decay: 0.6
     beta1: 0.7
     muon_momentum: 0.9
     schedule: hold
     warmup_steps: 50
     decay_ratio: 0.8
-    min_lr_ratio: 0.005
+    min_lr_ratio: 0.25
 data:
   class_path: litrig.datamodules.TokenFiles
   init_args:
@@ -30,7 +30,7 @@ data:
     batch_size: 2
     transpose: 5
 trainer:
-  max_steps: 6000
-  val_check_interval: 1000
+  max_steps: 3000
+  val_check_interval: 500
 ema:
-  decay: 0.998
+  decay: 0.999
