@@ -321,6 +321,7 @@ def test_the_packages_stand_at_the_root_and_import_each_other_relatively():
         assert is_relative or path == "cli.py" or "litrig" not in libraries(path, [node]), path
 
 
+@pytest.mark.slow
 def test_importing_sets_no_global_state():
     script = """
 import logging, os, signal, socket, threading, lightning, torch

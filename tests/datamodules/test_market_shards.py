@@ -168,6 +168,7 @@ def test_a_seek_reads_only_its_shards_and_the_next_are_fetched_into_a_bounded_ca
     assert len(set(streaming)) == 7
 
 
+@pytest.mark.slow
 def test_a_streamed_run_resumes_exactly_names_its_shard_and_saves_at_its_end(streaming, litrig):
     def fit(run_dir, *extra, status=0):
         options = ["--data.path", "shards", "--data.mix_shards=1", "--data.batch_size=100", "--trainer.max_steps=40"]

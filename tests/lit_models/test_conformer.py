@@ -185,6 +185,7 @@ def test_scoring_the_training_bars_is_named(planted, litrig):
     assert "these figures flatter it" in litrig("test", "--run_dir", planted, "--data.end", "2020-03-01")
 
 
+@pytest.mark.slow
 def test_on_a_random_walk_accuracy_stays_at_chance(tmp_path, litrig):
     run = train(tmp_path, signal=0)
     measured = workflows.test(run)
@@ -229,6 +230,7 @@ def test_predict_has_the_return_that_followed(planted):
     assert expected.isna().sum() == 4 * 14
 
 
+@pytest.mark.slow
 def test_quantiles_an_extra_column_and_the_zone_reach_the_forecast(litrig):
     bars = synthetic_bars(bars=4000, signal=0).to_pandas()
     # The user's column knows the next move's direction, and nothing else does.

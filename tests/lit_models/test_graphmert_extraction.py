@@ -66,6 +66,7 @@ def as_set(triples):
     return {tuple(map(name_key, triple)) for triple in triples}
 
 
+@pytest.mark.slow
 def test_from_sentences_to_the_graph_of_new_text(litrig):
     synthetic_sentences("sentences.jsonl", 400)
     options = [

@@ -108,6 +108,7 @@ def test_random_tokens_stay_at_the_log_of_the_vocabulary():
     assert math.log(16) - 0.005 < workflows.validate("run")["val/loss"] < math.log(16) + 0.03
 
 
+@pytest.mark.slow
 def test_from_raw_text_to_another_depth(litrig):
     Path("play.txt").write_text(synthetic_text(20_000))
     fit = ["fit", "--config=trntr-demo", "--data.path=play.txt", "--data.context=16", "--run_dir=run"]

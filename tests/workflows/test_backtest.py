@@ -253,6 +253,7 @@ def test_a_split_earns_nothing_and_a_rebound_leaves_what_it_leaves(planted, jump
     assert holding["masked_bars"]
 
 
+@pytest.mark.slow
 def test_a_random_walk_earns_nothing(tmp_path):
     run = train(tmp_path, synthetic_bars(bars=5000, signal=0))
     free = workflows.backtest(run, cost_bps=0)
@@ -261,6 +262,7 @@ def test_a_random_walk_earns_nothing(tmp_path):
     assert "the model lost" in workflows.backtest(run)["summary"]
 
 
+@pytest.mark.slow
 def test_successive_runs_are_joined_and_overlapping_ones_refused(planted, tmp_path, litrig):
     earlier = train(
         tmp_path, synthetic_bars(bars=5000), 20, val_start="2020-01-15", test_start="2020-01-25", end="2020-02-03"

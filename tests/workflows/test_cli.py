@@ -307,6 +307,7 @@ def test_help_and_status_import_no_torch(litrig, tokens):
 
 
 @pytest.mark.parametrize("args", [["presets"], ["fit", "--help"]])
+@pytest.mark.slow
 def test_a_reader_may_stop_reading(args):
     reader, writer = os.pipe()
     os.close(reader)

@@ -88,6 +88,7 @@ SEARCHES = {
 
 
 @pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.slow
 def test_the_tuner(search):
     tuned = Project(before_fit=SEARCHES[search]).assert_resumes(every=4, in_validation=False).lightning_module
     assert (tuned.lr, tuned.batch_size) != (Net().lr, Net().batch_size)
