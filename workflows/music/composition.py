@@ -1,4 +1,4 @@
-"""Has a model write pieces: new ones, continuations of a primer, or voices under a melody."""
+"""Has a model write pieces: new ones, or continuations of a primer."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any

@@ -84,7 +84,7 @@ class Primer:
             tempo.time = 0 if tempo.time == self._lead else tempo.time
         for metre in score.time_signatures:
             metre.time = 0
-            if grammar.has_bars and metre.numerator not in scores.TIME_SIGNATURES.get(metre.denominator, ()):
+            if grammar.has_bars and not scores.has_token(metre):
                 warn(f"The model has no token for {metre.numerator}/{metre.denominator}, and counts the primer in 4/4.")
         return score
 

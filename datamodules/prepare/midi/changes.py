@@ -8,7 +8,7 @@ import numpy as np
 
 from ....core.messages import counted, say
 from ....core.secrets import redact
-from .scores import LONGEST_NOTE_BEATS, TEMPO_RANGE, TIME_SIGNATURES, Tokenization
+from .scores import LONGEST_NOTE_BEATS, TEMPO_RANGE, Tokenization, has_token
 
 if TYPE_CHECKING:
     from symusic import Score
@@ -34,7 +34,6 @@ def lost_in_tokens(score: "Score", tokenization: Tokenization) -> Counter[str]:
     presses_by_instrument = defaultdict(list)
     for track in score.tracks:
         presses_by_instrument[track.is_drum, track.program].append(len(track.pedals))
-    signatures = [(signature.numerator, signature.denominator) for signature in score.time_signatures]
     changes = Counter(
         merged_parts=len(score.tracks) - len(presses_by_instrument),
         long_notes=_long_notes(score, tokenization),
@@ -42,16 +41,15 @@ def lost_in_tokens(score: "Score", tokenization: Tokenization) -> Counter[str]:
         tempos=sum(not TEMPO_RANGE[0] <= round(tempo.qpm) <= TEMPO_RANGE[1] for tempo in score.tempos),
     )
     if tokenization == "remi":
-        changes["odd_time_signatures"] = sum(beats not in TIME_SIGNATURES.get(unit, ()) for beats, unit in signatures)
+        changes["odd_time_signatures"] = sum(not has_token(signature) for signature in score.time_signatures)
     else:
-        changes["time_signatures"] = len(signatures)
+        changes["time_signatures"] = len(score.time_signatures)
     return changes
 
 
 def _long_notes(score: "Score", tokenization: Tokenization) -> int:
     """In REMI a beat is the time signature's denominator, and in TSD always a quarter."""
-    signatures = [one for one in score.time_signatures if one.numerator in TIME_SIGNATURES.get(one.denominator, ())]
-    signatures = signatures if tokenization == "remi" else []
+    signatures = list(filter(has_token, score.time_signatures)) if tokenization == "remi" else []
     starts = np.array([signature.time for signature in signatures])
     beats = 4 * score.ticks_per_quarter / np.array([4, *(signature.denominator for signature in signatures)])
     notes = [track.notes.numpy() for track in score.tracks]

@@ -17,7 +17,7 @@ from .reading import MAX_BEATS
 
 if TYPE_CHECKING:
     from miditok import MusicTokenizer
-    from symusic import Note, Score
+    from symusic import Note, Score, TimeSignature
 
 #: tsd tells the time between events. remi tells bars, their time signatures, and each event's place in its bar.
 Tokenization = Literal["tsd", "remi"]
@@ -55,6 +55,10 @@ def _event_tokenizer(tokenization: Tokenization) -> "MusicTokenizer":
         delete_equal_successive_tempo_changes=True,
     )
     return REMI(config) if tokenization == "remi" else TSD(config)
+
+
+def has_token(signature: "TimeSignature") -> bool:
+    return signature.numerator in TIME_SIGNATURES.get(signature.denominator, ())
 
 
 def event_names(tokenization: Tokenization = "tsd") -> list[str]:
